@@ -1,0 +1,1 @@
+"""Fast NVIDIA GPU kernels for PyTorch."""

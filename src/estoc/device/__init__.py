@@ -1,0 +1,1 @@
+"""What kernels share. Everything here runs on the GPU, or in the simulator."""

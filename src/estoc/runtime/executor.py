@@ -1,0 +1,59 @@
+"""Who runs a launch: the GPU that holds the tensors, or a stand-in such as the simulator."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+
+from estoc import arch
+from estoc.runtime.launch import Launch
+
+# Takes the call's tensors and floats, which the launch's slots index.
+Run = Callable[[Sequence[Any], Sequence[float]], None]
+
+COUNTERS = 4096
+
+
+class Executor(Protocol):
+    machine: arch.Machine
+
+    def prepare(self, launch: Launch) -> Run:
+        """Do all the work that does not depend on the call's addresses."""
+
+    def counters(self) -> Any:
+        """`COUNTERS` int32 zeros that no concurrent launch shares. A kernel leaves them zero again."""
+
+
+stand_in: ContextVar[tuple[str, Executor] | None] = ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def using(device_type: str, executor: Executor) -> Iterator[None]:
+    """Send tensors on "cpu" or "cuda" to `executor` inside the block."""
+    token = stand_in.set((device_type, executor))
+    try:
+        yield
+    finally:
+        stand_in.reset(token)
+
+
+def for_device(device: torch.device) -> Executor | None:
+    """None where estoc has no kernels, and PyTorch computes."""
+    chosen = stand_in.get()
+    if chosen and chosen[0] == device.type:
+        return chosen[1]
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _gpu(index: int) -> Executor | None:
+    from estoc.runtime.gpu import Gpu  # loads the driver's bindings
+
+    major, minor = torch.cuda.get_device_capability(index)
+    target = arch.for_device(10 * major + minor)
+    return Gpu(index, target) if target else None

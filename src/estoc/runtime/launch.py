@@ -1,0 +1,90 @@
+"""One kernel launch, described without any tensor, so that a GPU or the simulator can run it.
+
+Arguments are nested tuples, named or plain. Their leaves are the four classes below, which reach the
+kernel as run-time values; any other leaf is a compile-time constant. A `slot` indexes the tensors, or the
+floats, that are handed over on each call.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from estoc.arch import Target
+
+
+@dataclass(frozen=True)
+class Pointer:
+    slot: int
+    dtype: torch.dtype
+    aligned: bool = True  # to 16 bytes
+
+
+@dataclass(frozen=True)
+class Int:
+    value: int
+    multiple: int = 1  # a promise to the compiler, which then vectorises
+    bits: int = 32
+
+    def __post_init__(self) -> None:
+        if self.value % self.multiple or not -(1 << self.bits - 1) <= self.value < 1 << self.bits - 1:
+            raise OverflowError(f"{self.value} is not an int{self.bits} multiple of {self.multiple}")
+
+
+@dataclass(frozen=True)
+class Float:
+    slot: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor as the copy engine (TMA) sees it. The kernel receives it as a `Tma`."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; the last is 1
+    block: tuple[int, ...]
+
+    @property
+    def swizzle_bytes(self) -> int:
+        """The widest swizzle that a block's rows allow. Wider blocks move as several boxes of this width."""
+        return min(128, self.block[-1] * self.dtype.itemsize)
+
+
+class Tma(NamedTuple):
+    descriptor: Any
+    symbol: Any  # the descriptor's name in PTX, for the instructions that Gluon lacks
+
+
+Leaf = Pointer | Int | Float | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # a @triton.jit or @gluon.jit function
+    args: tuple[Any, ...]
+    target: Target
+    blocks: int
+    warps: int = 4  # of the default partition, in a warp-specialised kernel
+    stages: int = 1  # Triton's own software pipeline
+    registers: int | None = None  # per thread, at entry
+    dependent: bool = False  # may start before the previous kernel ends, so it must wait for that itself
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Every leaf with its path, in the order of the kernel's parameters."""
+    if isinstance(tree, tuple):
+        for index, child in enumerate(tree):
+            yield from leaves(child, (*path, index))
+    else:
+        yield path, tree
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nest of tuples with `change` applied to each leaf, in order."""
+    if not isinstance(tree, tuple):
+        return change(tree)
+    children = [map_leaves(change, child) for child in tree]
+    return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
