@@ -1,0 +1,107 @@
+"""Barriers in shared memory, which count arrivals, bytes and phases."""
+
+from typing import Any
+
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from estoc.sim.ordering import Access, Clock, Timeline
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import Signal, current_role
+from estoc.sim.shared_memory import Shared
+from estoc.sim.translate import Steps, models
+
+# Of both the arrival count and the byte count, from the PTX manual.
+LIMIT = (1 << 20) - 1
+
+
+class Barrier(Signal, Timeline):
+    """A phase ends when no arrivals and no bytes are outstanding."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self.arrivals = count
+        self.bytes = 0
+        self.phase = 0
+        self.clock = Clock()  # what a wait learns
+        self._gathered = Clock()  # the same, with the open phase's arrivals
+
+    def __str__(self) -> str:
+        return (
+            f"phase {self.phase} of a barrier that lacks {self.arrivals} of {self.count} arrivals "
+            f"and {self.bytes} bytes"
+        )
+
+    def arrive(self, count: int, expected_bytes: int = 0) -> None:
+        if count > self.arrivals:
+            raise SimulationError("barrier", f"{count} more arrive at {self}")
+        self.arrivals -= count
+        self.bytes += expected_bytes
+        if self.bytes > LIMIT:
+            raise SimulationError("barrier", f"a barrier counts at most {LIMIT} bytes, not {self.bytes}")
+        role = current_role()
+        role.gather_threads()
+        role.release(self._gathered)
+        self._settle()
+
+    def deliver(self, access: Access, size: int) -> None:
+        """A copy has landed. Whoever sees this phase end may rely on it."""
+        access.timeline, access.time = self, self.phase + 1
+        self.bytes -= size
+        if self.bytes < 0 and not self.arrivals:
+            raise SimulationError("barrier", f"{-self.bytes} bytes more than expected come with {access}")
+        self._settle()
+
+    def _settle(self) -> None:
+        if not self.arrivals and not self.bytes:
+            self.phase += 1
+            self.arrivals = self.count
+            self._gathered[self] = self.phase
+            self.clock = Clock(self._gathered)
+            self.wake()
+
+
+def barrier_at(shared: Shared) -> Barrier:
+    try:
+        return shared.allocation.barriers[shared.region.start]
+    except KeyError:
+        raise SimulationError("barrier", "this barrier is not initialised") from None
+
+
+@models(mbarrier.init)
+def init(mbarrier: Shared, count: int) -> None:
+    if not 1 <= count <= LIMIT:
+        raise SimulationError("barrier", f"a barrier counts from 1 to {LIMIT} arrivals, not {count}")
+    mbarrier.allocation.barriers[mbarrier.region.start] = Barrier(int(count))
+
+
+@models(mbarrier.invalidate)
+def invalidate(mbarrier: Shared) -> None:
+    barrier_at(mbarrier)
+    del mbarrier.allocation.barriers[mbarrier.region.start]
+
+
+@models(mbarrier.expect)
+def expect(mbarrier: Shared, size: int, pred: Any = True) -> Steps:
+    if pred:
+        barrier_at(mbarrier).arrive(1, int(size))
+        yield
+
+
+@models(mbarrier.arrive)
+def arrive(mbarrier: Shared, *, count: int = 1, pred: Any = True) -> Steps:
+    if pred:
+        barrier_at(mbarrier).arrive(count)
+        yield
+
+
+@models(mbarrier.wait)
+def wait(mbarrier: Shared, phase: Any, pred: Any = True, deps: Any = ()) -> Steps:
+    """Only the parity is compared, so a waiter that falls two phases behind hangs, as on the GPU."""
+    if pred:
+        barrier, parity = barrier_at(mbarrier), int(phase)
+        if parity not in (0, 1):
+            raise SimulationError("barrier", f"a phase is 0 or 1, not {parity}")
+        while barrier.phase & 1 == parity:
+            yield barrier
+        current_role().clock.join(barrier.clock)

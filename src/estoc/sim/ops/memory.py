@@ -1,0 +1,129 @@
+"""Loads, stores and atomics on global memory, and the allocation and fencing of shared memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from estoc.sim.global_memory import Pointers
+from estoc.sim.ordering import Access, Clock
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import POLLED, Role, current_role
+from estoc.sim.shared_memory import Shared
+from estoc.sim.tensor import Tensor, convert, from_bits
+from estoc.sim.translate import Steps, models
+
+
+def _access(role: Role, what: str, shape: tuple[int, ...]) -> Access:
+    if not shape:  # the thread that signals makes the scalar stores itself
+        return role.access(what)
+    return Access(what, role.name, role.threads, role.clock.get(role.threads, 0) + 1)
+
+
+def _spread(pointer: Pointers, bits: np.ndarray, lanes: Any, shape: tuple[int, ...], other: Any) -> Tensor:
+    """`bits` in the lanes that are on. The rest hold `other`, or poison."""
+    format = pointer.memory.format
+    if lanes is not ...:
+        tile = np.empty(shape, format.stored)
+        tile[...] = format.poison() if other is None else format.encode(convert(other, format).data)
+        tile[lanes] = bits
+        bits = tile
+    return from_bits(bits, format)
+
+
+def _after_polling(value: Tensor) -> Steps:
+    yield POLLED
+    return value
+
+
+@models(tl.load)
+def load(
+    pointer: Pointers,
+    mask: Any = None,
+    other: Any = None,
+    *,
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+) -> Tensor | Steps:
+    role, memory = current_role(), pointer.memory
+    offsets, lanes, shape = pointer.select("load", mask)
+    value = _spread(pointer, memory.bits[offsets], lanes, shape, other)
+    if volatile:
+        return _after_polling(value)
+    if memory.written:
+        memory.read(role, offsets, _access(role, "load", shape))
+    return value
+
+
+@models(tl.store)
+def store(
+    pointer: Pointers, value: Any, mask: Any = None, *, cache_modifier: str = "", eviction_policy: str = ""
+) -> None:
+    role, memory = current_role(), pointer.memory
+    offsets, lanes, shape = pointer.select("store", mask, value)
+    memory.write(role, offsets, _access(role, "store", shape))
+    bits = memory.format.encode(convert(value, memory.format).data)
+    memory.bits[offsets] = np.broadcast_to(bits, shape)[lanes]
+    if memory.released:  # a plain store ends a release sequence
+        for offset in offsets.flat:
+            memory.released.pop(offset, None)
+
+
+def _atomic(combine: Callable[[Any, Any], Any]) -> Callable[..., Steps]:
+    def model(pointer: Pointers, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Steps:
+        role, memory, format = current_role(), pointer.memory, pointer.memory.format
+        if scope == "cta":
+            raise SimulationError("unsupported", "atomics of block scope have no model")
+        offsets, lanes, shape = pointer.select("atomic", mask, val)
+        operands = np.broadcast_to(convert(val, format).array, shape)[lanes].ravel()
+        offsets = offsets.ravel()
+        memory.follow_writes(role, "atomic", offsets)
+        before = memory.bits[offsets]
+        distinct = offsets.size < 2 or np.diff(np.sort(offsets)).all()
+        for turn in [slice(None)] if distinct else range(offsets.size):
+            before[turn] = memory.bits[offsets[turn]]
+            memory.bits[offsets[turn]] = format.encode(combine(format.decode(before[turn]), operands[turn]))
+        # A tile's lanes belong to different threads, so only a scalar orders the role as a whole.
+        if not shape and offsets.size and sem != "relaxed":
+            released = memory.released.setdefault(int(offsets[0]), Clock())
+            if sem != "release":
+                role.clock.join(released)
+            if sem != "acquire":
+                role.release(released)
+        yield POLLED if (memory.bits[offsets] == before).all() else None
+        return _spread(pointer, before.reshape(shape) if lanes is ... else before, lanes, shape, None)
+
+    return model
+
+
+models(tl.atomic_add)(_atomic(np.add))
+models(tl.atomic_max)(_atomic(np.maximum))
+models(tl.atomic_min)(_atomic(np.minimum))
+models(tl.atomic_and)(_atomic(np.bitwise_and))
+models(tl.atomic_or)(_atomic(np.bitwise_or))
+models(tl.atomic_xchg)(_atomic(lambda old, new: new))
+
+
+@models(tl.atomic_cas)
+def atomic_cas(pointer: Pointers, cmp: Any, val: Any, sem: Any = None, scope: Any = None) -> Steps:
+    return _atomic(lambda old, new: np.where(old == int(cmp), new, old))(pointer, val, None, sem, scope)
+
+
+@models(gl.allocate_shared_memory)
+def allocate_shared_memory(element_ty: Any, shape: Any, layout: Any, value: Tensor | None = None) -> Shared:
+    shared = Shared.allocate(element_ty, shape, layout)
+    if value is not None:
+        shared.store(value)
+    return shared
+
+
+@models(hopper.fence_async_shared)
+def fence_async_shared(cluster: bool = False) -> None:
+    role = current_role()
+    fence = role.access("fence")
+    for allocation in role.block.allocations:
+        allocation.fence(role, fence)

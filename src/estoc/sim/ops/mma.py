@@ -1,0 +1,117 @@
+"""Tensor cores: `tl.dot`, and Hopper's asynchronous warpgroup MMA."""
+
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from estoc.sim.formats import FP32, INT32, Format, format_of
+from estoc.sim.ordering import UNFINISHED, Access
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import current_role
+from estoc.sim.shared_memory import Shared
+from estoc.sim.tensor import Tensor, from_bits
+from estoc.sim.translate import models
+
+
+def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision: str | None) -> Tensor:
+    """Sums in FP64 and rounds once, so that the result does not depend on the host's BLAS."""
+    if a.format is not b.format and not (a.format.size == b.format.size == 1):
+        raise SimulationError("invalid", f"cannot multiply {a.format} by {b.format}")
+    left, right = a.data, b.data
+    if a.format is FP32 and precision != "ieee":
+        if precision not in (None, "tf32"):
+            raise SimulationError("unsupported", f"precision {precision!r} has no model")
+        # TF32 ignores the low 13 bits.
+        left, right = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (left, right))
+    total = left.astype(np.float64) @ right.astype(np.float64)
+    if acc is not None:
+        if acc.shape != total.shape:
+            raise SimulationError("invalid", f"a product of shape {total.shape} is added to {acc.shape}")
+        total += acc.data
+    return Tensor.of(total if result.is_float else total.astype(np.int64), result)
+
+
+@models(tl.dot)
+def dot(
+    input: Tensor,
+    other: Tensor,
+    acc: Tensor | None = None,
+    input_precision: str | None = None,
+    *,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: Any = tl.float32,
+) -> Tensor:
+    result = format_of(out_dtype) if input.format.is_float else INT32
+    return multiply(input, other, acc, result if acc is None else acc.format, input_precision)
+
+
+class Accumulator(Tensor):
+    """Registers that an MMA may still be writing. They can feed the next MMA, and nothing else."""
+
+    __slots__ = ("mma", "value")
+
+    def __init__(self, value: Tensor, mma: Access | None) -> None:
+        self.format = value.format
+        self.value = value
+        self.mma = mma
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        source = self.mma or "warpgroup_mma_init"
+        raise SimulationError("in flight", f"an accumulator is read, but no wait has covered {source}")
+
+
+@models(hopper.warpgroup_mma_init)
+def warpgroup_mma_init(value: Tensor) -> Accumulator:
+    return value if isinstance(value, Accumulator) else Accumulator(value, None)
+
+
+def _operand(operand: Tensor | Shared, mma: Access) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    operand.read(mma)
+    return from_bits(operand.bits, operand.format)
+
+
+@models(hopper.warpgroup_mma)
+def warpgroup_mma(
+    a: Tensor | Shared,
+    b: Shared,
+    acc: Tensor,
+    *,
+    use_acc: Any = True,
+    precision: str | None = None,
+    max_num_imprecise_acc: int | None = None,
+    is_async: bool = False,
+) -> Tensor:
+    """The operands count as in use until a wait covers the MMA, so the product can be taken at once."""
+    role = current_role()
+    role.require("wgmma")
+    if role.warps % 4:
+        raise SimulationError("invalid", f"a warpgroup MMA takes a multiple of 4 warps, not {role.warps}")
+    mma = role.start("MMA")
+    role.in_flight["MMA"].append(mma)
+    addend = acc.value if isinstance(acc, Accumulator) else acc
+    result = multiply(_operand(a, mma), _operand(b, mma), addend if use_acc else None, acc.format, precision)
+    if is_async:
+        return Accumulator(result, mma)
+    role.retire("MMA", 0)
+    return result
+
+
+@models(hopper.warpgroup_mma_wait)
+def warpgroup_mma_wait(num_outstanding: int = 0, deps: Any = None) -> Any:
+    current_role().retire("MMA", num_outstanding)
+    results = tuple(
+        each.value
+        if isinstance(each, Accumulator) and not (each.mma and each.mma.time == UNFINISHED)
+        else each
+        for each in deps
+    )
+    return results[0] if len(results) == 1 else results

@@ -1,0 +1,32 @@
+"""One model for each wrapper in `estoc.device.ptx`."""
+
+from typing import Any
+
+from estoc.device import ptx
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import current_role
+from estoc.sim.translate import models
+
+
+@models(ptx.wait_for_previous_kernel)
+def wait_for_previous_kernel() -> None:
+    role = current_role()
+    role.require("pdl")
+    role.may_touch_global = True
+
+
+@models(ptx.let_next_kernel_start)
+def let_next_kernel_start() -> None:
+    current_role().require("pdl")
+
+
+@models(ptx.prefetch_map)
+def prefetch_map(symbol: str) -> None:
+    current_role().require("tma")
+
+
+@models(ptx.prefetch_box)
+def prefetch_box(symbol: str, at: Any) -> None:
+    current_role().require("tma")
+    if len(at) != 4:
+        raise SimulationError("invalid", f"a prefetch takes 4 coordinates, not {at}")

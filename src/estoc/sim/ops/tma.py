@@ -1,0 +1,139 @@
+"""The copy engine (TMA): boxes move between global and shared memory in the background."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from estoc.device import compat
+from estoc.runtime.launch import TensorMap
+from estoc.sim.formats import INT32, INT64
+from estoc.sim.global_memory import Memory, extent
+from estoc.sim.ops.mbarrier import barrier_at
+from estoc.sim.ordering import Access, Timeline
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import current_role
+from estoc.sim.shared_memory import Shared
+from estoc.sim.tensor import Tensor, TileType, to_tensor
+from estoc.sim.translate import models
+
+Slices = tuple[slice, ...]
+
+
+def _check_map(map: TensorMap, memory: Memory) -> None:
+    """The rules of cuTensorMapEncodeTiled."""
+    size = map.dtype.itemsize
+    strides = [stride * size for stride in map.strides[:-1]]
+    box = (*map.block[:-1], map.swizzle_bytes // size)
+    for holds, rule in (
+        (1 <= len(map.shape) == len(map.strides) == len(box) <= 5, "have 1 to 5 dimensions"),
+        (all(1 <= n < 1 << 31 for n in map.shape), "have sizes from 1 to 2^31 - 1"),
+        (map.strides[-1] == 1, "have a last stride of 1"),
+        (all(stride % 16 == 0 for stride in strides), "have strides that are multiples of 16 bytes"),
+        (all(0 <= stride < 1 << 40 for stride in strides), "have strides from 0 to 2^40 - 1 bytes"),
+        (all(1 <= n <= 256 for n in box), "have a box of 1 to 256 elements a side"),
+        (map.swizzle_bytes in (32, 64, 128), "have box rows of 32, 64, or 128 bytes and more"),
+    ):
+        if not holds:
+            raise SimulationError("broken promise", f"the map of {memory.name} must {rule}: {map}")
+    if extent(map.shape, map.strides) > memory.bits.size:
+        message = f"{memory.name} spans {memory.bits.size} elements, fewer than its map: {map}"
+        raise SimulationError("out of bounds", message)
+
+
+class Descriptor:
+    """Gluon's `tensor_descriptor`."""
+
+    def __init__(self, map: TensorMap, memory: Memory) -> None:
+        _check_map(map, memory)
+        size = memory.format.size
+        self.map = map
+        self.memory = memory
+        self.bits = as_strided(memory.bits, map.shape, [stride * size for stride in map.strides])
+        self.dtype = memory.format.dtype
+        self.layout = gl.NVMMASharedLayout(map.swizzle_bytes, 8 * size, len(map.block))
+        self.block_shape = map.block
+        self.block_type = TileType(self.dtype, map.block, self.layout)
+        self.shape = tuple(Tensor(n, INT32) for n in map.shape)
+        self.strides = tuple(Tensor(stride, INT64) for stride in map.strides)
+
+    def clip(self, what: str, coord: Any, shared: Shared) -> tuple[Slices, Slices]:
+        """Where the box at `coord` meets the tensor, as slices of the tensor and of the box."""
+        role, map = current_role(), self.map
+        role.require("tma")
+        self.memory.admit(role, what)
+        if shared.numel != math.prod(map.block) or shared.format.size != self.memory.format.size:
+            message = (
+                f"a box of {self.dtype}{list(map.block)} does not fit {shared.dtype}{list(shared.shape)}"
+            )
+            raise SimulationError("invalid", message)
+        if len(coord) != len(map.block) or any(to_tensor(each).format.width != 32 for each in coord):
+            raise SimulationError(
+                "invalid", f"a {what} takes {len(map.block)} 32-bit coordinates, not {coord}"
+            )
+        if int(coord[-1]) * shared.format.size % 16:
+            message = f"the last coordinate of a {what}, {int(coord[-1])}, is not a multiple of 16 bytes"
+            raise SimulationError("broken promise", message)
+        if shared.region.start % 128:
+            raise SimulationError("broken promise", f"a {what} needs shared memory aligned to 128 bytes")
+        in_tensor, in_box = [], []
+        for each, length, size in zip(coord, map.block, map.shape, strict=True):
+            at = int(each)
+            start = max(at, 0)
+            stop = max(start, min(at + length, size))
+            in_tensor.append(slice(start, stop))
+            in_box.append(slice(start - at, stop - at))
+        return tuple(in_tensor), tuple(in_box)
+
+    def offsets(self, in_tensor: Slices) -> np.ndarray:
+        axes = zip(in_tensor, self.map.strides, strict=True)
+        return sum(np.ix_(*(np.arange(axis.start, axis.stop) * stride for axis, stride in axes)), np.array(0))
+
+
+@models(compat.tma_load)
+def load(tensor_desc: Descriptor, coord: Any, barrier: Shared, result: Shared, pred: Any = True) -> None:
+    if not pred:
+        return
+    role = current_role()
+    in_tensor, in_box = tensor_desc.clip("TMA load", coord, result)
+    if tensor_desc.memory.written:
+        tensor_desc.memory.follow_writes(role, "TMA load", tensor_desc.offsets(in_tensor))
+    signal = barrier_at(barrier)
+    access = role.start("TMA load")
+    result.write(access)
+
+    def land() -> None:
+        box = np.zeros(tensor_desc.block_shape, tensor_desc.bits.dtype)
+        box[in_box] = tensor_desc.bits[in_tensor]
+        result.bits[...] = box.view(result.bits.dtype).reshape(result.shape)
+        signal.deliver(access, box.nbytes)  # zero fill counts too
+
+    role.grid.later(land)
+
+
+@models(compat.tma_store)
+def store(tensor_desc: Descriptor, coord: Any, src: Shared) -> None:
+    role = current_role()
+    in_tensor, in_box = tensor_desc.clip("TMA store", coord, src)
+    if min(map(int, coord)) < 0:
+        raise SimulationError("out of bounds", f"a TMA store may not start at negative coordinates: {coord}")
+    access = role.start("TMA store")
+    src.read(access)
+    role.in_flight["TMA store"].append(access)
+    # `store_wait` says only that the source is free. Nothing in this launch can wait for the write itself.
+    write = Access("TMA store", role.name, Timeline())
+    tensor_desc.memory.write(role, tensor_desc.offsets(in_tensor), write)
+    box = src.bits.copy().view(tensor_desc.bits.dtype).reshape(tensor_desc.block_shape)
+
+    def land() -> None:
+        tensor_desc.bits[in_tensor] = box[in_box]
+
+    role.grid.later(land)
+
+
+@models(tma.store_wait)
+def store_wait(pendings: int) -> None:
+    current_role().retire("TMA store", pendings)

@@ -1,0 +1,193 @@
+"""Shared memory: poisoned bytes, views of them, and the check that every two accesses are ordered.
+
+Bytes lie in row-major order. Swizzles are not modelled.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from estoc.sim.formats import Format, format_of
+from estoc.sim.ordering import Access
+from estoc.sim.report import Kind, SimulationError
+from estoc.sim.scheduler import Role, current_role
+from estoc.sim.tensor import Tensor, TileType, from_bits
+
+
+class Region(NamedTuple):
+    start: int
+    stop: int
+    mask: int  # a bit for each byte from `start`
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.stop <= other.start or other.stop <= self.start:
+            return False
+        first, second = (self, other) if self.start < other.start else (other, self)
+        return self.start == other.start or bool(first.mask >> second.start - first.start & second.mask)
+
+    def covers(self, other: "Region") -> bool:
+        if other.start < self.start or self.stop < other.stop:
+            return False
+        return self is other or self.mask >> other.start - self.start & other.mask == other.mask
+
+
+@functools.lru_cache(maxsize=4096)
+def _region(start: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Region:
+    span = size + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    used = np.zeros(span, np.bool_)
+    as_strided(used, (*shape, size), (*strides, 1))[...] = True
+    return Region(
+        start, start + span, int.from_bytes(np.packbits(used, bitorder="little").tobytes(), "little")
+    )
+
+
+class Allocation:
+    def __init__(self, size: int) -> None:
+        self.bytes = np.full(size, 0xFF, np.uint8)
+        self.address = self.bytes.ctypes.data
+        self.barriers: dict[int, Any] = {}
+        self._reads: list[tuple[Region, Access]] = []
+        self._writes: list[tuple[Region, Access]] = []
+        # Ordinary stores, each with the proxy fences that have followed it.
+        self._fences: dict[Access, list[Access]] = {}
+
+    def read(self, role: Role, region: Region, access: Access) -> None:
+        self._follow_writes(role, region, access, "in flight")
+        # A read that this one follows can no longer be the only one that a write collides with.
+        follows = role.clock.follows
+        self._reads = [each for each in self._reads if each[0] is not region or not follows(each[1])]
+        self._reads.append((region, access))
+
+    def write(self, role: Role, region: Region, access: Access) -> None:
+        for other, read in self._reads:
+            if not role.clock.follows(read) and region.overlaps(other):
+                message = f"this {access.what} overwrites shared memory that may still be in use by {read}"
+                raise SimulationError("overwritten", message)
+        self._follow_writes(role, region, access, "overwritten")
+        self._reads = [each for each in self._reads if not region.covers(each[0])]
+        self._writes = [each for each in self._writes if not region.covers(each[0])]
+        self._writes.append((region, access))
+        self._fences = {write: self._fences[write] for _, write in self._writes if write in self._fences}
+        if not access.asynchronous:
+            self._fences[access] = []
+
+    def _follow_writes(self, role: Role, region: Region, access: Access, kind: Kind) -> None:
+        follows = role.clock.follows
+        for other, write in self._writes:
+            if not region.overlaps(other):
+                continue
+            if not follows(write):
+                raise SimulationError(kind, f"this {access.what} of shared memory has not waited for {write}")
+            if access.asynchronous and not write.asynchronous and not any(map(follows, self._fences[write])):
+                message = f"no fence_async_shared lies between this {access.what} and {write}"
+                raise SimulationError("missing fence", message)
+
+    def fence(self, role: Role, fence: Access) -> None:
+        follows = role.clock.follows
+        for write, fences in self._fences.items():
+            if follows(write) and not any(map(follows, fences)):
+                fences.append(fence)
+
+    def free(self, role: Role) -> None:
+        """The block ends, and the next one may be given these bytes."""
+        for _, access in self._reads + self._writes:
+            if not role.clock.follows(access):
+                raise SimulationError("in flight", f"the block ends without having waited for {access}")
+
+
+class Shared:
+    """A view of an allocation: Gluon's `shared_memory_descriptor`."""
+
+    def __init__(self, allocation: Allocation, bits: np.ndarray, format: Format, layout: Any) -> None:
+        self.allocation = allocation
+        self.bits = bits
+        self.format = format
+        self.layout = layout
+        self.dtype = format.dtype
+        self.shape = bits.shape
+        self.rank = bits.ndim
+        self.numel = bits.size
+        self._views: dict[Any, Shared] = {}
+
+    @staticmethod
+    def allocate(dtype: Any, shape: Any, layout: Any) -> "Shared":
+        format = format_of(dtype)
+        allocation = Allocation(math.prod(shape) * format.size)
+        current_role().block.allocations.append(allocation)
+        return Shared(allocation, allocation.bytes.view(format.stored).reshape(shape), format, layout)
+
+    @property
+    def type(self) -> TileType:
+        return TileType(self.dtype, self.shape, self.layout)
+
+    @functools.cached_property
+    def region(self) -> Region:
+        start = self.bits.ctypes.data - self.allocation.address
+        return _region(start, self.shape, self.bits.strides, self.format.size)
+
+    def read(self, access: Access) -> None:
+        self.allocation.read(current_role(), self.region, access)
+
+    def write(self, access: Access) -> None:
+        self.allocation.write(current_role(), self.region, access)
+
+    def _view(self, key: Any, select: Callable[[], np.ndarray]) -> "Shared":
+        """A loop asks for the same few views again and again."""
+        if key not in self._views:
+            self._views[key] = Shared(self.allocation, select(), self.format, self.layout)
+        return self._views[key]
+
+    def _check_range(self, start: int, length: int, dim: int) -> None:
+        if start < 0 or start + length > self.shape[dim]:
+            message = f"[{start}:{start + length}] on axis {dim} of shared memory of shape {self.shape}"
+            raise SimulationError("out of bounds", message)
+
+    def index(self, index: Any) -> "Shared":
+        index = int(index)
+        self._check_range(index, 1, 0)
+        return self._view(index, lambda: self.bits[index, ...])
+
+    def slice(self, start: int, length: int, dim: int = 0) -> "Shared":
+        start = int(start)
+        self._check_range(start, length, dim)
+        where = (*[slice(None)] * (dim % self.rank), slice(start, start + length))
+        return self._view(("slice", start, length, dim), lambda: self.bits[where])
+
+    def permute(self, order: Any) -> "Shared":
+        return self._view(("permute", *order), lambda: self.bits.transpose(order))
+
+    def reshape(self, shape: Any) -> "Shared":
+        view = self._view(("reshape", *shape), lambda: self.bits.reshape(shape))
+        if not np.may_share_memory(view.bits, self.bits):
+            raise SimulationError("unsupported", f"this view of shared memory cannot be reshaped to {shape}")
+        return view
+
+    def reinterpret(self, dtype: Any = None, shape: Any = None, layout: Any = None) -> "Shared":
+        format = self.format if dtype is None else format_of(dtype)
+        shape = shape or self.shape
+        start, size = self.region.start, math.prod(shape) * format.size
+        if start + size > self.allocation.bytes.size:
+            message = f"{format}{list(shape)} reaches past the end of its shared allocation"
+            raise SimulationError("out of bounds", message)
+        bits = self.allocation.bytes[start : start + size].view(format.stored).reshape(shape)
+        return Shared(self.allocation, bits, format, layout or self.layout)
+
+    _reinterpret = reinterpret
+
+    def _keep_alive(self) -> None:
+        pass
+
+    def load(self, layout: Any = None) -> Tensor:
+        self.read(current_role().access("load"))
+        return from_bits(self.bits, self.format)
+
+    def store(self, value: Tensor) -> None:
+        if value.format is not self.format or value.shape != self.shape:
+            message = f"{value.format}{list(value.shape)} is stored to {self.format}{list(self.shape)}"
+            raise SimulationError("invalid", message)
+        self.write(current_role().access("store"))
+        self.bits[...] = self.format.encode(value.data)

@@ -1,0 +1,107 @@
+"""The executor that runs launches on CPU tensors."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from estoc import arch
+from estoc.errors import ArgumentError
+from estoc.runtime import executor
+from estoc.runtime.launch import Float, Int, Launch, Pointer, TensorMap, Tma, map_leaves
+from estoc.sim.formats import BY_TORCH_DTYPE, FP32, INT32, INT64
+from estoc.sim.global_memory import Memory, Pointers
+from estoc.sim.ops.tma import Descriptor
+from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import Grid
+from estoc.sim.tensor import Tensor
+from estoc.sim.translate import unwrap
+
+
+class Simulator:
+    """An `Executor` for `target`, with `sms` SMs and room for `resident` blocks at once (one per SM)."""
+
+    def __init__(
+        self, target: arch.Target, *, sms: int | None = None, resident: int | None = None, seed: int = 0
+    ) -> None:
+        for name, count in (("sms", sms), ("resident", resident)):
+            if count is not None and count < 1:
+                raise ArgumentError(f"{name}: must be at least 1, not {count}")
+        typical = arch.Machine.typical(target)
+        self.machine = dataclasses.replace(typical, name=f"simulated {typical.name}", sms=sms or typical.sms)
+        self.resident = resident or self.machine.sms
+        self.launches = 0
+        self._rng = random.Random(seed)
+        self._counters = torch.zeros(executor.COUNTERS, dtype=torch.int32, device="cpu")
+
+    def counters(self) -> torch.Tensor:
+        return self._counters
+
+    def prepare(self, launch: Launch) -> executor.Run:
+        return lambda tensors, floats: self._run(launch, tensors, floats)
+
+    def _run(self, launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) -> None:
+        if launch.blocks < 1:
+            raise SimulationError("invalid", f"{launch.kernel.__name__} is launched with no blocks")
+        self.launches += 1
+        counters = self._counters.numpy()
+        try:
+            with np.errstate(all="ignore"):
+                Grid(launch, _arguments(launch, tensors, floats), self.resident, self._rng).run()
+            if counters.any():
+                index = counters.nonzero()[0][0]
+                message = f"{launch.kernel.__name__} left counter {index} at {counters[index]}, not zero"
+                raise SimulationError("counters", message)
+        finally:
+            counters[:] = 0
+
+
+def _arguments(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) -> tuple[Any, ...]:
+    """The launch's arguments as the kernel sees them."""
+    memories: dict[Any, Memory] = {}
+
+    def memory(leaf: Pointer | TensorMap, parameter: str) -> Memory:
+        tensor = tensors[leaf.slot]
+        name = f"tensor {leaf.slot} (in `{parameter}`)"
+        if tensor.device.type != "cpu":
+            raise SimulationError("invalid", f"{name} is on {tensor.device}, not on the CPU")
+        if (isinstance(leaf, TensorMap) or leaf.aligned) and tensor.data_ptr() % 16:
+            raise SimulationError("broken promise", f"{name} is not aligned to 16 bytes")
+        found = Memory(name, tensor, BY_TORCH_DTYPE[leaf.dtype])
+        # One tensor in two slots is one memory, so that races between them are seen.
+        return memories.setdefault((found.address, found.bits.size, leaf.dtype), found)
+
+    def bind(leaf: Any, parameter: str) -> Any:
+        match leaf:
+            case Pointer():
+                return Pointers(0, memory(leaf, parameter))
+            case Int():
+                return Tensor(leaf.value, INT64 if leaf.bits == 64 else INT32)
+            case Float():
+                return Tensor.of(floats[leaf.slot], FP32)
+            case TensorMap():
+                return Tma(Descriptor(leaf, memory(leaf, parameter)), f"tensor_map_{leaf.slot}")
+        return unwrap(leaf)
+
+    def bind_all(parameter: str, tree: Any) -> Any:
+        return map_leaves(lambda leaf: bind(leaf, parameter), tree)
+
+    return tuple(bind_all(*each) for each in zip(launch.kernel.arg_names, launch.args, strict=True))
+
+
+@contextlib.contextmanager
+def simulate(
+    target: str | arch.Target, *, sms: int | None = None, resident: int | None = None, seed: int = 0
+) -> Iterator[Simulator]:
+    """Send CPU tensors through `target`'s kernels, in the simulator.
+
+    `sms` is the SM count that the builder plans for, `resident` is how many blocks run at once, and `seed`
+    picks the order in which blocks, warp roles and copies take their turns.
+    """
+    simulator = Simulator(arch.resolve(target), sms=sms, resident=resident, seed=seed)
+    with executor.using("cpu", simulator):
+        yield simulator
