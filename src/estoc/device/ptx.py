@@ -23,10 +23,10 @@ def let_next_kernel_start() -> None:
 
 
 @triton.constexpr_function
-def _on_map(symbol: str, instruction: str) -> str:
+def _on_map(symbol: int, instruction: str) -> str:
     return (
-        f"{{ .reg .pred one; .reg .b64 map; mov.b64 map, {symbol}; cvta.param.u64 map, map; "
-        f"elect.sync _|one, 0xffffffff; @one {instruction}; }} // $0"
+        f"{{ .reg .pred one; .reg .b64 map; mov.b64 map, this_kernel_param_{symbol}; "
+        f"cvta.param.u64 map, map; elect.sync _|one, 0xffffffff; @one {instruction}; }} // $0"
     )
 
 

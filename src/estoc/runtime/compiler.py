@@ -78,7 +78,7 @@ def signature(launch: Launch) -> tuple[Any, ...]:
                 position += 2 * len(leaf.block)  # its shape and strides follow it
                 layout = NVMMASharedLayout(leaf.swizzle_bytes, 8 * leaf.dtype.itemsize, len(leaf.block))
                 descriptor = _Parameter(f"tensordesc<{TYPE_NAMES[leaf.dtype]}{list(leaf.block)},{layout!r}>")
-                return Tma(descriptor, f"{launch.kernel.__name__}_param_{first}")
+                return Tma(descriptor, first)
         position = first
         return leaf
 
@@ -110,6 +110,7 @@ def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
             constants[path] = leaf
         elif leaf.multiple > 1:
             promises[path] = [["tt.divisibility", leaf.multiple]]
+    _check_nesting([path for path, _ in leaves(described)], list(constants))
     kernel = launch.kernel
     source_type = GluonASTSource if kernel.is_gluon() else ASTSource
     source = source_type(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, promises)
@@ -139,7 +140,16 @@ def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
     metadata = {"target": target, **options.__dict__}
     for stage in stages.values():
         module = stage(module, metadata)
-    return module, metadata
+    # Inline PTX does not know which kernel it lands in, so it calls that one `this_kernel`.
+    return module.replace("this_kernel_param_", f"{metadata['name']}_param_"), metadata
+
+
+def _check_nesting(paths: list[tuple[int, ...]], constants: list[tuple[int, ...]]) -> None:
+    """Triton 3.6 types a tuple as it sets each direct member, and constants set later silently become None."""
+    for parent in {path[:-1] for path in paths} - {()}:
+        inside = [path for path in constants if path[: len(parent)] == parent]
+        if inside and inside[-1][:-1] != parent:
+            raise TypeError(f"argument {parent} nests constants, so it must hold only tuples or end in a constant")
 
 
 def _assemble(ptx: str, launch: Launch) -> tuple[bytes, str]:

@@ -1,7 +1,8 @@
 """One kernel launch, described without any tensor, so that a GPU or the simulator can run it.
 
 Arguments are nested tuples, named or plain. Their leaves are the four classes below, which reach the
-kernel as run-time values; any other leaf is a compile-time constant. A `slot` indexes the tensors, or the
+kernel as run-time values; any other leaf is a compile-time constant: a number, bool, dtype or jit function
+(Triton 3.6 trips over strings and None inside tuples). A `slot` indexes the tensors, or the
 floats, that are handed over on each call.
 """
 
@@ -55,7 +56,7 @@ class TensorMap:
 
 class Tma(NamedTuple):
     descriptor: Any
-    symbol: Any  # the descriptor's name in PTX, for the instructions that Gluon lacks
+    symbol: Any  # the descriptor's place among the PTX parameters, for the instructions that Gluon lacks
 
 
 Leaf = Pointer | Int | Float | TensorMap

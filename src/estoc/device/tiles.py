@@ -1,0 +1,38 @@
+"""Tiles in registers and shared memory, for Gluon kernels."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def swizzled(shape: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    """The layout in which TMA and the tensor cores expect a tile. It matches `TensorMap.swizzle_bytes`."""
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(min(128, shape[-1] * bits // 8), bits, len(shape))
+
+
+@gluon.constexpr_function
+def coalesced(shape: list[int], fast_axis: int, vector: int, warps: int) -> gl.BlockedLayout:
+    """A layout in which a warp's threads hold neighbouring vectors along `fast_axis`."""
+    lanes = min(32, shape[fast_axis] // vector)
+    order = 1 if fast_axis else -1
+    return gl.BlockedLayout(
+        [1, vector][::order], [32 // lanes, lanes][::order], [warps, 1][::order], [fast_axis, 1 - fast_axis]
+    )
+
+
+@gluon.jit
+def indices(rows: gl.constexpr, cols: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    """A column of row numbers and a row of column numbers."""
+    down = gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
+    return down, gl.arange(0, cols, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def column_chunks(tile: gl.tensor, width: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    """Cut an accumulator into chunks of `width` columns. This only renames registers."""
+    if tile.shape[1] == width:
+        return (gl.convert_layout(tile, layout, assert_trivial=True),)
+    else:
+        left, right = gl.split(gl.permute(gl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
+        return column_chunks(left, width, layout) + column_chunks(right, width, layout)

@@ -1,0 +1,164 @@
+"""Add up the parts of a split tile, in the launch that computed them. Serves every mainloop.
+
+Each block stores its part and takes a ticket from the tile's counter. The last to arrive answers for the
+tile, so nobody depends on a block that has not started. Parts are added in rank order, which is fixed
+along K, whoever does the adding.
+
+One block would be slow to read many parts. So a block with nothing else to do also claims some column
+slices on arrival, and lingers for a bounded time. If the tile completes meanwhile, it finishes those
+slices. If not, it withdraws the claim, and the last block takes them with the rest.
+
+The counter holds the arrivals above the claimed slices' bits. Everyone takes back what they added, so it
+ends at zero and is never cleared.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from estoc.gemm import epilogue as epilogues
+from estoc.gemm import scheduler
+from estoc.gemm.partition import Partition
+from estoc.runtime.launch import Int, Pointer
+
+ARRIVAL = tl.constexpr(1 << 16)
+POLLS = tl.constexpr(48)  # some tens of microseconds
+
+
+class Fixup(NamedTuple):
+    partials: Any
+    counters: Any
+    units: Any
+    claim_from: Any  # the fewest parts at which blocks share the adding
+    free_ranks: Any  # how many ranks may start the sum; the first two commute
+    peek: Any  # whether a block is likely to find all other parts waiting
+    rows: Any  # of the accumulator that one role holds
+    cols: Any
+    roles: Any  # that hold one tile between them
+    slice_cols: Any
+    depth: Any  # parts of a slice in flight at once
+
+
+def argument(partition: Partition, slot: int, roles: int, deterministic: bool, registers: int) -> Fixup:
+    """The workspace is tensors `slot` and `slot + 1`. Each thread may keep `registers` loads in flight."""
+    rows, cols = partition.grid.tile_m // roles, partition.grid.tile_n
+    slice_cols = max(8, triton.next_power_of_2(cols) // 8)
+    depth = max(2, registers * 128 // (rows * slice_cols))
+    never = 1 << 30
+    numbers = (partition.units, partition.claim_from or never, 2 if deterministic else never, not partition.aligned)
+    workspace = (Pointer(slot, torch.float32), Pointer(slot + 1, torch.int32))
+    return Fixup(*workspace, *(Int(int(n)) for n in numbers), rows, cols, roles, slice_cols, depth)  # type: ignore[call-arg]
+
+
+@triton.jit
+def _part(fixup: Fixup, share: scheduler.Share, role: tl.constexpr, rank: tl.tensor) -> tl.tensor:
+    """Where a part lies. A unit has one slot for the tile it begins in, and one for the tile it ends in."""
+    second = share.straddles & (rank == share.parts - 1)
+    slot = share.last_unit - rank + tl.where(second, fixup.units, 0)
+    return fixup.partials + (slot * fixup.roles + role) * (fixup.rows * fixup.cols)
+
+
+@triton.jit
+def _offsets(fixup: Fixup, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """Parts are stored in strips of 8 columns, which makes a warp's accumulator fragments contiguous."""
+    return rows * 8 + (cols // 8 * (fixup.rows * 8) + cols % 8)
+
+
+@triton.jit
+def arrive(
+    fixup: Fixup, share: scheduler.Share, role: tl.constexpr, chunks: tl.tuple, rows: tl.tensor, cols: tl.tensor
+) -> tl.tuple:
+    """Hand in this block's part, given as equal column chunks with the indices of the first.
+
+    Returns whether the caller is to finish the whole tile with `add_others`, and otherwise the bits of
+    the slices that it is to finish with `finish_slices`.
+    """
+    counter = fixup.counters + share.tile * fixup.roles + role
+    others = (share.parts - 1) * ARRIVAL
+    every_slice: tl.constexpr = (1 << fixup.cols // fixup.slice_cols) - 1
+    may_start = share.rank < fixup.free_ranks
+
+    state = -1
+    if (fixup.peek != 0) & share.final & may_start:
+        state = tl.atomic_add(counter, 0, sem="acquire")
+    claim = 0
+    if state == others:  # everyone has come and gone, so this part need not leave its registers
+        tl.atomic_add(counter, -others, sem="relaxed")
+    else:
+        part = _part(fixup, share, role, share.rank) + _offsets(fixup, rows, cols)
+        for index in tl.static_range(len(chunks)):
+            tl.store(part + index * cols.shape[1] * fixup.rows, chunks[index], cache_modifier=".cg")
+        if share.final & (share.parts >= fixup.claim_from):
+            for bit in range(share.rank, fixup.cols // fixup.slice_cols, share.parts):
+                claim += 1 << bit
+        tl.debug_barrier()  # one thread's release must cover every thread's stores
+        state = tl.atomic_add(counter, ARRIVAL + claim, sem="acq_rel")
+        if state >= others:
+            tl.atomic_add(counter, -(others + ARRIVAL + claim), sem="relaxed")
+            claim = every_slice - (state - others)
+        elif claim != 0:
+            claim = _linger(counter, claim, share.parts)
+    return (state == others) & may_start, claim
+
+
+@triton.jit
+def _complete(state: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """To one who has arrived, no arrivals means that the last block has taken them back."""
+    return (state >= parts * ARRIVAL) | (state < ARRIVAL)
+
+
+@triton.jit
+def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Wait a bounded time for the other parts, then give up the claim. Returns it if it still binds."""
+    state = tl.atomic_add(counter, 0, sem="acquire")
+    polls = 1
+    while (polls < POLLS) & ~_complete(state, parts):
+        state = tl.atomic_add(counter, 0, sem="acquire")
+        polls += 1
+    if _complete(state, parts):
+        tl.atomic_add(counter, -claim, sem="relaxed")
+    else:
+        state = tl.atomic_add(counter, -claim, sem="acq_rel")
+    return tl.where(_complete(state, parts), claim, 0)
+
+
+@triton.jit
+def add_others(
+    fixup: Fixup, share: scheduler.Share, role: tl.constexpr, chunks: tl.tuple, rows: tl.tensor, cols: tl.tensor
+) -> tl.tuple:
+    """Add every other part to the one in registers."""
+    for other in range(share.parts - 1):
+        part = _part(fixup, share, role, other + (other >= share.rank)) + _offsets(fixup, rows, cols)
+        sums = ()
+        for index in tl.static_range(len(chunks)):
+            sums += (chunks[index] + tl.load(part + index * cols.shape[1] * fixup.rows, cache_modifier=".cg"),)
+        chunks = sums
+    return chunks
+
+
+@triton.jit
+def finish_slices(
+    fixup: Fixup,
+    share: scheduler.Share,
+    role: tl.constexpr,
+    slices: tl.tensor,
+    epilogue: epilogues.Epilogue,
+    work: scheduler.Work,
+    rows: tl.tensor,
+    cols: tl.tensor,
+) -> None:
+    """Sum and store the slices whose bits are set. `rows` and `cols` index the first slice."""
+    for index in range(fixup.cols // fixup.slice_cols):
+        if (slices >> index) & 1:
+            offsets = _offsets(fixup, rows, cols) + index * fixup.slice_cols * fixup.rows
+            # Negative zero is the identity of addition, so both ways of finishing give the same bits.
+            total = (offsets * 0).to(tl.float32) * -1.0
+            for first in range(0, share.parts, fixup.depth):
+                for step in tl.static_range(fixup.depth):
+                    part = _part(fixup, share, role, first + step) + offsets
+                    present = first + step < share.parts
+                    total = tl.where(present, total + tl.load(part, present, cache_modifier=".cg"), total)
+            top, left = work.row + role * fixup.rows, work.col + index * fixup.slice_cols
+            epilogues.store(epilogue, work.batch, top + rows, left + cols, total)

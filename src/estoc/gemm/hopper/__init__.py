@@ -1,0 +1,1 @@
+"""The tuned mainloop for sm_90a: TMA and wgmma."""

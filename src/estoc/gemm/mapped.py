@@ -1,0 +1,88 @@
+"""Matrices that the copy engine (TMA) moves, a tile at a time."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from estoc.device import compat, ptx, tiles
+from estoc.gemm.problem import Matrix, Problem
+from estoc.runtime.launch import TensorMap
+
+
+class Mapped(NamedTuple):
+    tma: Any  # over [outer batch, inner batch, slow axis, fast axis]
+    transposed: Any  # whether the matrix's rows are the fast axis
+
+
+def argument(problem: Problem, matrix: Matrix, tile: tuple[int, int]) -> Mapped:
+    transposed = matrix.fast_axis == 0
+    order = -1 if transposed else 1
+    shape = (*problem.copies(matrix), *matrix.shape[::order])
+    # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
+    strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
+    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, (1, 1, *tile[::order])), transposed)
+
+
+@gluon.jit
+def allocate(matrix: Mapped, count: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for `count` tiles, in the matrix's own order."""
+    block: gl.constexpr = matrix.tma.descriptor.block_type
+    layout: gl.constexpr = tiles.swizzled([block.shape[2], block.shape[3]], block.element_ty)
+    return gl.allocate_shared_memory(block.element_ty, [count, block.shape[2], block.shape[3]], layout)
+
+
+@gluon.jit
+def view(buffer: gl.shared_memory_descriptor, transposed: gl.constexpr) -> gl.shared_memory_descriptor:
+    if transposed:
+        return buffer.permute((1, 0))
+    else:
+        return buffer
+
+
+@gluon.jit
+def _coordinates(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> gl.tuple:
+    # A broadcast axis has size one in the map.
+    shape = matrix.tma.descriptor.shape
+    outer, inner = gl.minimum(batch[0], shape[0] - 1), gl.minimum(batch[1], shape[1] - 1)
+    if matrix.transposed:
+        return outer, inner, col, row
+    else:
+        return outer, inner, row, col
+
+
+@gluon.jit
+def _as_block(matrix: Mapped, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    descriptor = matrix.tma.descriptor
+    return compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
+def load(
+    matrix: Mapped,
+    batch: gl.tuple,
+    row: gl.tensor,
+    col: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    at = _coordinates(matrix, batch, row, col)
+    compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer))
+
+
+@gluon.jit
+def store(
+    matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor, buffer: gl.shared_memory_descriptor
+) -> None:
+    compat.tma_store(matrix.tma.descriptor, _coordinates(matrix, batch, row, col), _as_block(matrix, buffer))
+
+
+@gluon.jit
+def prefetch(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
+    """Pull a tile into the L2."""
+    block: gl.constexpr = matrix.tma.descriptor.block_type
+    outer, inner, slow, fast = _coordinates(matrix, batch, row, col)
+    width: gl.constexpr = block.shape[3]
+    box_width: gl.constexpr = 1024 // block.element_ty.primitive_bitwidth
+    for box in gl.static_range(0, width, box_width):
+        ptx.prefetch_box(matrix.tma.symbol, (outer, inner, slow, fast + box))

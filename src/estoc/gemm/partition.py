@@ -1,0 +1,127 @@
+"""The ways to share a grid of tiles among blocks. The scheduler carries one of them out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from estoc.gemm.problem import Decomposition, Problem
+from estoc.runtime.executor import COUNTERS
+
+# With one set of counters, a launch's workspace stays within 32 MiB.
+PARTIAL_BYTES = (32 << 20) - 4 * COUNTERS
+
+# A tile has a counter for each role, and at least two units.
+_MAX_UNITS = COUNTERS // 2
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Grid:
+    tile_m: int
+    tile_n: int
+    tiles_m: int
+    tiles_n: int
+    k_steps: int
+    batch: tuple[int, int]
+
+    @staticmethod
+    def over(problem: Problem, tile: tuple[int, int, int]) -> "Grid":
+        m, n, k = tile
+        # An empty sum still takes one step, of masked loads.
+        return Grid(m, n, cdiv(problem.m, m), cdiv(problem.n, n), cdiv(problem.k, k) or 1, problem.batch)
+
+    @property
+    def tiles(self) -> int:
+        return self.tiles_m * self.tiles_n * self.batch[0] * self.batch[1]
+
+    @property
+    def partial_bytes(self) -> int:
+        return 4 * self.tile_m * self.tile_n
+
+
+@dataclass(frozen=True)
+class Partition:
+    grid: Grid
+    resident: int  # blocks that the GPU holds at once
+    split_tiles: int = 0
+    units: int = 0
+    claims: int = 3
+
+    @property
+    def whole_tiles(self) -> int:
+        return self.grid.tiles - self.split_tiles
+
+    @property
+    def blocks(self) -> int:
+        return max(self.units, min(self.whole_tiles, self.resident))
+
+    @property
+    def aligned(self) -> bool:
+        """Whether no unit crosses from one tile to the next."""
+        return not self.split_tiles or self.units % self.split_tiles == 0
+
+    @property
+    def decomposition(self) -> Decomposition:
+        return "data_parallel" if not self.split_tiles else "split_k" if self.aligned else "stream_k"
+
+    @property
+    def claim_from(self) -> int | None:
+        """The fewest parts for which blocks linger to share the adding. Pointless if some must queue."""
+        return self.claims if self.blocks <= self.resident else None
+
+    @property
+    def workspace_bytes(self) -> int:
+        return (self.units if self.aligned else 2 * self.units - 1) * self.grid.partial_bytes
+
+    def __str__(self) -> str:
+        tiles = f"{self.split_tiles} of {self.grid.tiles} tiles"
+        match self.decomposition:
+            case "split_k":
+                return f"split_k ({tiles} in {self.units // self.split_tiles} parts, {self.blocks} blocks)"
+            case "stream_k":
+                return f"stream_k ({tiles} over {self.units} blocks)"
+        return f"data_parallel ({self.grid.tiles} tiles on {self.blocks} blocks)"
+
+
+def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
+    """Cut the last `tiles` tiles in `splits` parts each, as far as K and the workspace allow."""
+    room = min(PARTIAL_BYTES // grid.partial_bytes, _MAX_UNITS)
+    splits = min(splits, grid.k_steps, room)
+    tiles = min(tiles, room // splits)
+    while splits > 1 and not _fits_int32(grid, tiles, tiles * splits):
+        tiles, splits = (tiles // 2, splits) if tiles > 1 else (1, splits // 2)
+    return Partition(grid, resident, tiles, tiles * splits) if tiles and splits > 1 else Partition(grid, resident)
+
+
+def stream_k(grid: Grid, resident: int, tiles: int) -> Partition:
+    """Share the K steps of the last `tiles` tiles evenly among the resident blocks."""
+    units = min(resident, tiles * grid.k_steps, (PARTIAL_BYTES // grid.partial_bytes + 1) // 2)
+    if not tiles or units == tiles or not _fits_int32(grid, tiles, units):
+        return Partition(grid, resident)
+    return Partition(grid, resident, tiles, units)
+
+
+def _fits_int32(grid: Grid, tiles: int, units: int) -> bool:
+    return tiles * grid.k_steps * (units + 1) < 2**31
+
+
+def candidates(grid: Grid, resident: int, decomposition: Decomposition, splits: int | None) -> Iterator[Partition]:
+    """The partitions worth pricing. Splitting pays only in the last wave, which would leave SMs idle."""
+    last_wave = grid.tiles % resident
+    if splits:
+        yield split_k(grid, resident, grid.tiles, splits)
+        return
+    if decomposition in ("heuristic", "data_parallel"):
+        yield Partition(grid, resident)
+    if decomposition in ("heuristic", "split_k"):
+        most = min(resident // last_wave, grid.k_steps) if last_wave else 1
+        for count in sorted({most, most * 3 // 4, most // 2, most // 4, min(most, 2)} - {0, 1}):
+            yield split_k(grid, resident, last_wave, count)
+        if decomposition == "split_k" and most < 2:
+            yield split_k(grid, resident, last_wave or grid.tiles, 2)
+    if decomposition in ("heuristic", "stream_k"):
+        yield stream_k(grid, resident, last_wave)
+        if last_wave and grid.tiles > resident:  # with a full wave more, no tile has over two parts
+            yield stream_k(grid, resident, last_wave + resident)

@@ -1,0 +1,1 @@
+"""The mainloop in plain Triton, for every target."""

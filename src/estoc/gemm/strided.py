@@ -1,0 +1,62 @@
+"""Matrices that threads address directly."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from estoc.gemm.problem import Matrix
+from estoc.runtime.launch import Int, Pointer
+
+
+class Strided(NamedTuple):
+    base: Any
+    rows: Any
+    cols: Any
+    row_stride: Any
+    col_stride: Any
+    outer_stride: Any
+    inner_stride: Any
+    same_rows: Any  # a row vector, broadcast
+    same_cols: Any
+
+
+def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) -> Strided:
+    """`matrix` for a kernel: either whole aligned vectors along one axis, or nothing assumed at all."""
+    vectors = vectors and matrix.vectorised
+    multiple = matrix.vector if vectors else 1
+    extents = [Int(extent) for extent in matrix.shape]
+    strides: list[Int | int] = [Int(stride, 1, 64) for stride in matrix.strides]
+    fast, slow = matrix.fast_axis, 1 - matrix.fast_axis
+    if vectors:
+        extents[fast], strides[slow] = Int(matrix.shape[fast], multiple), Int(matrix.strides[slow], multiple, 64)
+    if matrix.strides[fast] == 1:
+        strides[fast] = 1
+    same = [broadcasts and axis == slow and matrix.strides[slow] == 0 for axis in (0, 1)]
+    outer, inner = (Int(stride, multiple, 64) for stride in matrix.batch_strides)
+    return Strided(Pointer(matrix.slot, matrix.dtype, vectors), *extents, *strides, outer, inner, *same)
+
+
+@triton.jit
+def locate(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
+    """Pointers to a block, and which of them lie inside. `rows` is a column of indices, `cols` a row."""
+    pointers = matrix.base + (batch[0] * matrix.outer_stride + batch[1] * matrix.inner_stride)
+    if matrix.same_rows:
+        pointers, inside = pointers + cols.to(tl.int64) * matrix.col_stride, cols < matrix.cols
+    else:
+        pointers, inside = pointers + rows.to(tl.int64) * matrix.row_stride, rows < matrix.rows
+        if not matrix.same_cols:
+            pointers, inside = pointers + cols.to(tl.int64) * matrix.col_stride, inside & (cols < matrix.cols)
+    return pointers, inside
+
+
+@triton.jit
+def load(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    pointers, inside = locate(matrix, batch, rows, cols)
+    return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def store(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, values: tl.tensor) -> None:
+    pointers, inside = locate(matrix, batch, rows, cols)
+    tl.store(pointers, values, inside)
