@@ -30,7 +30,7 @@ def num_warps() -> int:
     return current_role().warps
 
 
-@models(gl.warp_specialize, compat.warp_specialize)
+@models(gl.warp_specialize)
 def warp_specialize(functions_and_args: Any, worker_num_warps: Any, worker_num_regs: Any = None) -> Steps:
     return fork(functions_and_args, (current_role().warps, *worker_num_warps))
 
