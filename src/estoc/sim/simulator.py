@@ -84,7 +84,7 @@ def _arguments(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) 
             case Float():
                 return Tensor.of(floats[leaf.slot], FP32)
             case TensorMap():
-                return Tma(Descriptor(leaf, memory(leaf, parameter)), f"tensor_map_{leaf.slot}")
+                return Tma(Descriptor(leaf, memory(leaf, parameter)), leaf.slot)
         return unwrap(leaf)
 
     def bind_all(parameter: str, tree: Any) -> Any:

@@ -59,7 +59,7 @@ def _arithmetic(compute: Callable[[Any, Any], Any], divides: bool = False) -> tu
                 return Tensor(own.wrap(compute(self.data, other)), own)
             if type(other) is Tensor and other.format is own and type(other.data) is int:
                 return Tensor(own.wrap(compute(self.data, other.data)), own)
-        return NotImplemented if hasattr(other, "memory") else general(self, other)
+        return general(self, other)
 
     return forward, lambda self, other: general(other, self)
 
@@ -90,7 +90,7 @@ class Tensor:
     @staticmethod
     def of(values: Any, format: Format) -> "Tensor":
         """Round or wrap `values` into `format`."""
-        if format.is_float or getattr(values, "ndim", 0):
+        if format.is_float or getattr(values, "shape", None):
             return Tensor(format.round(values), format)
         return Tensor(format.wrap(int(values)), format)
 

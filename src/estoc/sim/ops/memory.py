@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from estoc.device import compat
 from estoc.sim.global_memory import Pointers
 from estoc.sim.ordering import Access, Clock
 from estoc.sim.report import SimulationError
@@ -119,6 +120,9 @@ def allocate_shared_memory(element_ty: Any, shape: Any, layout: Any, value: Tens
     if value is not None:
         shared.store(value)
     return shared
+
+
+models(compat.reinterpret)(Shared.reinterpret)
 
 
 @models(hopper.fence_async_shared)

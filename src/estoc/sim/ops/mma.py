@@ -62,7 +62,7 @@ class Accumulator(Tensor):
         return self.value.shape
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         source = self.mma or "warpgroup_mma_init"
         raise SimulationError("in flight", f"an accumulator is read, but no wait has covered {source}")
 

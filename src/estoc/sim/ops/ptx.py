@@ -21,12 +21,12 @@ def let_next_kernel_start() -> None:
 
 
 @models(ptx.prefetch_map)
-def prefetch_map(symbol: str) -> None:
+def prefetch_map(symbol: int) -> None:
     current_role().require("tma")
 
 
 @models(ptx.prefetch_box)
-def prefetch_box(symbol: str, at: Any) -> None:
+def prefetch_box(symbol: int, at: Any) -> None:
     current_role().require("tma")
     if len(at) != 4:
         raise SimulationError("invalid", f"a prefetch takes 4 coordinates, not {at}")

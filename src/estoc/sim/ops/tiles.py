@@ -13,7 +13,7 @@ from estoc.sim.formats import BF16, BOOL, FP32, INT32, UINT32, format_of, promot
 from estoc.sim.global_memory import Pointers
 from estoc.sim.report import SimulationError
 from estoc.sim.tensor import Tensor, common_format, convert, to_tensor
-from estoc.sim.translate import models
+from estoc.sim.translate import models, resolve
 
 
 @models(tl.arange, gl.arange)
@@ -163,3 +163,7 @@ def _reduction(combine: np.ufunc) -> Callable[..., Tensor]:
 models(tl.sum)(_reduction(np.add))
 models(tl.max)(_reduction(np.fmax))
 models(tl.min)(_reduction(np.fmin))
+
+# Triton offers these as methods too.
+for _name in ("sum", "max", "min", "abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt"):
+    setattr(Tensor, _name, resolve(getattr(tl, _name)))
