@@ -169,12 +169,15 @@ class Shared:
     def reinterpret(self, dtype: Any = None, shape: Any = None, layout: Any = None) -> "Shared":
         format = self.format if dtype is None else format_of(dtype)
         shape = shape or self.shape
-        start, size = self.region.start, math.prod(shape) * format.size
-        if start + size > self.allocation.bytes.size:
-            message = f"{format}{list(shape)} reaches past the end of its shared allocation"
-            raise SimulationError("out of bounds", message)
-        bits = self.allocation.bytes[start : start + size].view(format.stored).reshape(shape)
-        return Shared(self.allocation, bits, format, layout or self.layout)
+        key = ("reinterpret", format, *shape)
+        if key not in self._views:
+            start, size = self.region.start, math.prod(shape) * format.size
+            if start + size > self.allocation.bytes.size:
+                message = f"{format}{list(shape)} reaches past the end of its shared allocation"
+                raise SimulationError("out of bounds", message)
+            bits = self.allocation.bytes[start : start + size].view(format.stored).reshape(shape)
+            self._views[key] = Shared(self.allocation, bits, format, layout or self.layout)
+        return self._views[key]
 
     _reinterpret = reinterpret
 

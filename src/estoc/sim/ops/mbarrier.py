@@ -39,9 +39,7 @@ class Barrier(Signal, Timeline):
         self.bytes += expected_bytes
         if self.bytes > LIMIT:
             raise SimulationError("barrier", f"a barrier counts at most {LIMIT} bytes, not {self.bytes}")
-        role = current_role()
-        role.gather_threads()
-        role.release(self._gathered)
+        current_role().release(self._gathered)
         self._settle()
 
     def deliver(self, access: Access, size: int) -> None:
@@ -91,6 +89,7 @@ def expect(mbarrier: Shared, size: int, pred: Any = True) -> Steps:
 @models(mbarrier.arrive)
 def arrive(mbarrier: Shared, *, count: int = 1, pred: Any = True) -> Steps:
     if pred:
+        current_role().gather_threads()  # Triton joins the role's warps before one thread arrives
         barrier_at(mbarrier).arrive(count)
         yield
 

@@ -1,5 +1,6 @@
 """Tensor cores: `tl.dot`, and Hopper's asynchronous warpgroup MMA."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from estoc.sim.tensor import Tensor, from_bits
 from estoc.sim.translate import models
 
 
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """In strips too small for BLAS to use threads, which make it up to 30 times slower on a busy machine."""
+    *batch, rows, depth = left.shape
+    strip = math.gcd(rows, max(1, (1 << 18) // (depth * right.shape[-1])))
+    strips = left.astype(np.float64, order="C").reshape(*batch, -1, strip, depth)
+    return (strips @ right.astype(np.float64, order="C")[..., None, :, :]).reshape(*batch, rows, -1)
+
+
 def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision: str | None) -> Tensor:
     """Sums in FP64 and rounds once, so that the result does not depend on the host's BLAS."""
     if a.format is not b.format and not (a.format.size == b.format.size == 1):
@@ -25,7 +34,7 @@ def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision
             raise SimulationError("unsupported", f"precision {precision!r} has no model")
         # TF32 ignores the low 13 bits.
         left, right = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (left, right))
-    total = left.astype(np.float64) @ right.astype(np.float64)
+    total = _product(left, right)
     if acc is not None:
         if acc.shape != total.shape:
             raise SimulationError("invalid", f"a product of shape {total.shape} is added to {acc.shape}")
