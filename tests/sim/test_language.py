@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from sim.running import launch, run
+from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITFunction
 
 from estoc.device import ptx
@@ -188,6 +189,13 @@ def test_every_ptx_wrapper_has_a_model():
     wrappers = {name: value for name, value in public.items() if isinstance(value, JITFunction)}
     assert wrappers
     assert [name for name, wrapper in wrappers.items() if not has_model(wrapper)] == []
+
+
+@pytest.mark.compiles
+def test_gluon_has_every_model_that_triton_has():
+    """Which operations Gluon defines for itself depends on the Triton version."""
+    names = [name for name in dir(gl) if callable(getattr(tl, name, None)) and has_model(getattr(tl, name))]
+    assert [name for name in names if not has_model(getattr(gl, name))] == []
 
 
 @pytest.mark.compiles

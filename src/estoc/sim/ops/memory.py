@@ -40,7 +40,7 @@ def _after_polling(value: Tensor) -> Steps:
     return value
 
 
-@models(tl.load)
+@models(tl.load, gl.load)
 def load(
     pointer: Pointers,
     mask: Any = None,
@@ -60,7 +60,7 @@ def load(
     return value
 
 
-@models(tl.store)
+@models(tl.store, gl.store)
 def store(
     pointer: Pointers, value: Any, mask: Any = None, *, cache_modifier: str = "", eviction_policy: str = ""
 ) -> None:
