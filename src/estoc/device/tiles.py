@@ -34,5 +34,7 @@ def column_chunks(tile: gl.tensor, width: gl.constexpr, layout: gl.constexpr) ->
     if tile.shape[1] == width:
         return (gl.convert_layout(tile, layout, assert_trivial=True),)
     else:
-        left, right = gl.split(gl.permute(gl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
+        left, right = gl.split(
+            gl.permute(gl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1])
+        )
         return column_chunks(left, width, layout) + column_chunks(right, width, layout)

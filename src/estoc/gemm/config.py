@@ -1,7 +1,13 @@
 """The choices that make one kernel out of many."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
+
+from estoc.arch import Machine, Target
+from estoc.gemm.partition import Partition
+from estoc.gemm.problem import Matrix, Problem
+from estoc.runtime.launch import Launch
 
 KernelSchedule = Literal["cooperative", "pingpong", "multistage"]
 
@@ -17,6 +23,53 @@ class Config:
     tma_store: bool = True
     prefetch: int = 1
 
+    def stage_bytes(self, problem: Problem) -> int:
+        m, n, k = self.tile
+        return (m + n) * k * problem.a.dtype.itemsize
+
+    def stages_rule(self, most: int, target: Target) -> str | None:
+        if self.stages < 2:
+            return "a pipeline needs at least 2 stages"
+        if self.stages > most:
+            room = f"{target} has {target.chip.shared_bytes // 1024} KiB of shared memory"
+            return f"{room}, and beside the epilogue a {self.tile} tile gets at most {most} stages, not {self.stages}"
+        return None
+
     def __str__(self) -> str:
         tile = "x".join(map(str, self.tile))
-        return f"{self.backend} {tile} {self.schedule}, {self.stages} stages{', swapped' if self.swap else ''}"
+        return (
+            f"{self.backend} {tile} {self.schedule}, {self.stages} stages{', swapped' if self.swap else ''}"
+        )
+
+
+class Backend(Protocol):
+    """A mainloop, as the builder sees it. Problems are given in the kernel's frame, swapped if need be."""
+
+    name: str
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        """The rule that keeps every kernel of this backend from the problem."""
+
+    def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterable[Config]:
+        """The few configurations that the cost model chooses among, for the problem as the caller gave it."""
+
+    def schedules(self) -> tuple[KernelSchedule, ...]: ...
+
+    def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
+        """Why `config` cannot be built. Triton aborts the process on some of these."""
+
+    def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int: ...
+
+    def reads(self, operand: Matrix) -> tuple[bool, ...]:
+        """The ways to read an operand: True through an aligned copy, False in place."""
+
+    def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
+        """How many blocks to keep on the GPU at once."""
+
+    def microseconds(
+        self, config: Config, problem: Problem, partition: Partition, machine: Machine
+    ) -> float: ...
+
+    def launch(
+        self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
+    ) -> Launch: ...

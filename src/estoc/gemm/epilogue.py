@@ -22,7 +22,9 @@ def argument(problem: Problem) -> Epilogue:
 
 
 @triton.jit
-def apply(epilogue: Epilogue, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, sums: tl.tensor) -> tl.tensor:
+def apply(
+    epilogue: Epilogue, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, sums: tl.tensor
+) -> tl.tensor:
     """The output's values at `rows` x `cols`, rounded once."""
     values = sums * epilogue.scales[0]
     for index in tl.static_range(len(epilogue.addends)):

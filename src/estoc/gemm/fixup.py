@@ -47,7 +47,12 @@ def argument(partition: Partition, slot: int, roles: int, deterministic: bool, r
     slice_cols = max(8, triton.next_power_of_2(cols) // 8)
     depth = max(2, registers * 128 // (rows * slice_cols))
     never = 1 << 30
-    numbers = (partition.units, partition.claim_from or never, 2 if deterministic else never, not partition.aligned)
+    numbers = (
+        partition.units,
+        partition.claim_from or never,
+        2 if deterministic else never,
+        not partition.aligned,
+    )
     workspace = (Pointer(slot, torch.float32), Pointer(slot + 1, torch.int32))
     return Fixup(*workspace, *(Int(int(n)) for n in numbers), rows, cols, roles, slice_cols, depth)  # type: ignore[call-arg]
 
@@ -68,7 +73,12 @@ def _offsets(fixup: Fixup, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def arrive(
-    fixup: Fixup, share: scheduler.Share, role: tl.constexpr, chunks: tl.tuple, rows: tl.tensor, cols: tl.tensor
+    fixup: Fixup,
+    share: scheduler.Share,
+    role: tl.constexpr,
+    chunks: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
 ) -> tl.tuple:
     """Hand in this block's part, given as equal column chunks with the indices of the first.
 
@@ -126,14 +136,21 @@ def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor) -> tl.tensor
 
 @triton.jit
 def add_others(
-    fixup: Fixup, share: scheduler.Share, role: tl.constexpr, chunks: tl.tuple, rows: tl.tensor, cols: tl.tensor
+    fixup: Fixup,
+    share: scheduler.Share,
+    role: tl.constexpr,
+    chunks: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
 ) -> tl.tuple:
     """Add every other part to the one in registers."""
     for other in range(share.parts - 1):
         part = _part(fixup, share, role, other + (other >= share.rank)) + _offsets(fixup, rows, cols)
         sums = ()
         for index in tl.static_range(len(chunks)):
-            sums += (chunks[index] + tl.load(part + index * cols.shape[1] * fixup.rows, cache_modifier=".cg"),)
+            sums += (
+                chunks[index] + tl.load(part + index * cols.shape[1] * fixup.rows, cache_modifier=".cg"),
+            )
         chunks = sums
     return chunks
 

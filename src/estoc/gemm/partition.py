@@ -92,7 +92,11 @@ def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
     tiles = min(tiles, room // splits)
     while splits > 1 and not _fits_int32(grid, tiles, tiles * splits):
         tiles, splits = (tiles // 2, splits) if tiles > 1 else (1, splits // 2)
-    return Partition(grid, resident, tiles, tiles * splits) if tiles and splits > 1 else Partition(grid, resident)
+    return (
+        Partition(grid, resident, tiles, tiles * splits)
+        if tiles and splits > 1
+        else Partition(grid, resident)
+    )
 
 
 def stream_k(grid: Grid, resident: int, tiles: int) -> Partition:
@@ -107,7 +111,9 @@ def _fits_int32(grid: Grid, tiles: int, units: int) -> bool:
     return tiles * grid.k_steps * (units + 1) < 2**31
 
 
-def candidates(grid: Grid, resident: int, decomposition: Decomposition, splits: int | None) -> Iterator[Partition]:
+def candidates(
+    grid: Grid, resident: int, decomposition: Decomposition, splits: int | None
+) -> Iterator[Partition]:
     """The partitions worth pricing. Splitting pays only in the last wave, which would leave SMs idle."""
     last_wave = grid.tiles % resident
     if splits:

@@ -79,9 +79,13 @@ class Problem:
         return self.batch[0] * self.batch[1]
 
     @property
-    def tensors(self) -> int:
-        """How many tensors a call passes. A plan's temporaries take the slots after them."""
+    def workspace_slot(self) -> int:
+        """After the call's tensors come the partial sums and their counters, then the copies of a and b."""
         return 3 + len(self.addends)
+
+    @property
+    def copy_slot(self) -> int:
+        return self.workspace_slot + 2
 
     def copies(self, matrix: Matrix) -> tuple[int, int]:
         """The batch sizes of `matrix` itself: one along each axis that it is broadcast over."""
@@ -91,6 +95,11 @@ class Problem:
     def bytes_of(self, matrix: Matrix) -> int:
         outer, inner = self.copies(matrix)
         return outer * inner * matrix.shape[0] * matrix.shape[1] * matrix.dtype.itemsize
+
+    def span(self, matrix: Matrix) -> int:
+        """Elements from the first of `matrix` to its last."""
+        axes = zip((*self.batch, *matrix.shape), (*matrix.batch_strides, *matrix.strides), strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in axes)
 
     def swapped(self) -> "Problem":
         """The same product, computed as its transpose."""

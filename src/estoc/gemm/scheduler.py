@@ -12,21 +12,32 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from estoc.device.divide import Divisor, divide, divide_with_rest, divisor
 from estoc.gemm.partition import Partition
 from estoc.runtime.launch import Int
 
 
+class Order(NamedTuple):
+    """Tiles are swept down the columns of one band of rows, then of the next."""
+
+    batch_tiles: Divisor
+    inner_batch: Divisor
+    band_tiles: Divisor
+    band_rows: Divisor
+    last_band_rows: Divisor
+    last_band: Any
+
+
 class Schedule(NamedTuple):
+    order: Order
+    blocks: Divisor
+    k_steps: Divisor
+    units: Divisor
+    split_steps: Divisor
+    whole_tiles: Any
+    busy_units: Any  # zero if nothing is split
     tile_m: Any
     tile_n: Any
-    tiles_m: Any
-    tiles_n: Any
-    band: Any  # rows of tiles that are swept together
-    inner_batch: Any
-    k_steps: Any
-    whole_tiles: Any
-    split_steps: Any
-    units: Any
 
 
 class Work(NamedTuple):
@@ -54,24 +65,21 @@ def argument(partition: Partition) -> Schedule:
     # A square wave reads the fewest operand bytes.
     side = math.sqrt(partition.blocks * grid.tile_n / grid.tile_m)
     band = math.ceil(grid.tiles_m / max(1, round(grid.tiles_m / side)))
-    sizes = (grid.tiles_m, grid.tiles_n, band, grid.batch[1], grid.k_steps, partition.whole_tiles)
-    split = (partition.split_tiles * grid.k_steps, max(1, partition.units))
-    return Schedule(grid.tile_m, grid.tile_n, *map(Int, sizes + split))
-
-
-@triton.jit
-def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Unsigned division is the shorter sequence."""
-    return (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+    last_band, last_rows = divmod(grid.tiles_m - 1, band)
+    sweeps = (grid.tiles_m * grid.tiles_n, grid.batch[1], band * grid.tiles_n, band, last_rows + 1)
+    order = Order(*map(divisor, sweeps), Int(last_band))  # type: ignore[call-arg]
+    counts = (partition.blocks, grid.k_steps, partition.units or 1, partition.split_tiles * grid.k_steps or 1)
+    whole, busy = Int(partition.whole_tiles), Int(partition.units)
+    return Schedule(order, *map(divisor, counts), whole, busy, grid.tile_m, grid.tile_n)  # type: ignore[call-arg]
 
 
 @triton.jit
 def _assignment(schedule: Schedule) -> tl.tuple:
     """How many whole tiles this block has, and the run of split steps that follows them."""
-    block, blocks = tl.program_id(0), tl.num_programs(0)
-    whole = _divide(schedule.whole_tiles - block + blocks - 1, blocks)
-    begin = _divide(tl.minimum(block, schedule.units) * schedule.split_steps, schedule.units)
-    end = _divide(tl.minimum(block + 1, schedule.units) * schedule.split_steps, schedule.units)
+    block = tl.program_id(0)
+    whole = divide(schedule.whole_tiles - block + schedule.blocks.value - 1, schedule.blocks)
+    begin = divide(tl.minimum(block, schedule.busy_units) * schedule.split_steps.value, schedule.units)
+    end = divide(tl.minimum(block + 1, schedule.busy_units) * schedule.split_steps.value, schedule.units)
     return whole, begin, end
 
 
@@ -79,37 +87,43 @@ def _assignment(schedule: Schedule) -> tl.tuple:
 def count(schedule: Schedule) -> tl.tensor:
     """How many pieces of work this block has."""
     whole, begin, end = _assignment(schedule)
-    touched = _divide(end + schedule.k_steps - 1, schedule.k_steps) - _divide(begin, schedule.k_steps)
-    return whole + tl.where(end > begin, touched, 0)
+    # An empty run lies on the border of a tile, so it touches none.
+    return (
+        whole + divide(end + schedule.k_steps.value - 1, schedule.k_steps) - divide(begin, schedule.k_steps)
+    )
 
 
 @triton.jit
 def work(schedule: Schedule, index: tl.tensor) -> Work:
     whole, begin, end = _assignment(schedule)
+    k_steps = schedule.k_steps.value
     # A run is taken from its last tile to its first. All blocks then start at K = 0 and finish at the end
     # of K together, so they meet each other's operands in the L2.
-    split_tile = _divide(end + schedule.k_steps - 1, schedule.k_steps) - 1 - (index - whole)
+    split_tile = divide(end + k_steps - 1, schedule.k_steps) - 1 - (index - whole)
     is_whole = index < whole
-    offset = tl.where(is_whole, 0, split_tile) * schedule.k_steps
+    offset = tl.where(is_whole, 0, split_tile) * k_steps
     k_begin = tl.where(is_whole, 0, tl.maximum(begin - offset, 0))
-    k_end = tl.where(is_whole, schedule.k_steps, tl.minimum(end - offset, schedule.k_steps))
-    tile = tl.where(is_whole, tl.program_id(0) + index * tl.num_programs(0), schedule.whole_tiles + split_tile)
+    k_end = tl.where(is_whole, k_steps, tl.minimum(end - offset, k_steps))
+    tile = tl.where(
+        is_whole, tl.program_id(0) + index * schedule.blocks.value, schedule.whole_tiles + split_tile
+    )
+    batch, row, col = _place(schedule.order, tile)
+    return Work(batch, row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile)
 
-    batch = _divide(tile, schedule.tiles_m * schedule.tiles_n)
-    outer = _divide(batch, schedule.inner_batch)
-    place = tile - batch * schedule.tiles_m * schedule.tiles_n
-    top = _divide(place, schedule.band * schedule.tiles_n) * schedule.band
-    height = tl.minimum(schedule.tiles_m - top, schedule.band)
-    place -= top * schedule.tiles_n
-    col = _divide(place, height)
-    row = top + place - col * height
-    inner = batch - outer * schedule.inner_batch
-    return Work((outer, inner), row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile)
+
+@triton.jit
+def _place(order: Order, tile: tl.tensor) -> tl.tuple:
+    batch, tile = divide_with_rest(tile, order.batch_tiles)
+    band, tile = divide_with_rest(tile, order.band_tiles)
+    col, row = divide_with_rest(tile, order.band_rows)
+    if band == order.last_band:
+        col, row = divide_with_rest(tile, order.last_band_rows)
+    return divide_with_rest(batch, order.inner_batch), band * order.band_rows.value + row, col
 
 
 @triton.jit
 def is_split(schedule: Schedule, work: Work) -> tl.tensor:
-    return work.k_end - work.k_begin < schedule.k_steps
+    return work.k_end - work.k_begin < schedule.k_steps.value
 
 
 @triton.jit
@@ -117,9 +131,9 @@ def share(schedule: Schedule, work: Work) -> Share:
     """For split work only."""
     _, begin, _ = _assignment(schedule)
     tile = work.tile - schedule.whole_tiles
-    start = tile * schedule.k_steps
-    first_unit = _divide((start + 1) * schedule.units - 1, schedule.split_steps)
-    last_unit = _divide((start + schedule.k_steps) * schedule.units - 1, schedule.split_steps)
-    straddles = first_unit * schedule.split_steps < start * schedule.units
+    start, units = tile * schedule.k_steps.value, schedule.units.value
+    first_unit = divide((start + 1) * units - 1, schedule.split_steps)
+    last_unit = divide((start + schedule.k_steps.value) * units - 1, schedule.split_steps)
+    straddles = first_unit * schedule.split_steps.value < start * units
     rank = last_unit - tl.program_id(0)
     return Share(tile, last_unit - first_unit + 1, rank, last_unit, straddles, begin >= start)

@@ -1,5 +1,6 @@
 """Matrices that threads address directly."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
@@ -23,16 +24,20 @@ class Strided(NamedTuple):
 
 def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) -> Strided:
     """`matrix` for a kernel: either whole aligned vectors along one axis, or nothing assumed at all."""
+    fast, slow = matrix.fast_axis, 1 - matrix.fast_axis
+    same = [broadcasts and axis == slow and matrix.strides[slow] == 0 for axis in (0, 1)]
+    matrix = replace(matrix, shape=(1 if same[0] else matrix.shape[0], 1 if same[1] else matrix.shape[1]))
     vectors = vectors and matrix.vectorised
     multiple = matrix.vector if vectors else 1
     extents = [Int(extent) for extent in matrix.shape]
     strides: list[Int | int] = [Int(stride, 1, 64) for stride in matrix.strides]
-    fast, slow = matrix.fast_axis, 1 - matrix.fast_axis
     if vectors:
-        extents[fast], strides[slow] = Int(matrix.shape[fast], multiple), Int(matrix.strides[slow], multiple, 64)
+        extents[fast], strides[slow] = (
+            Int(matrix.shape[fast], multiple),
+            Int(matrix.strides[slow], multiple, 64),
+        )
     if matrix.strides[fast] == 1:
         strides[fast] = 1
-    same = [broadcasts and axis == slow and matrix.strides[slow] == 0 for axis in (0, 1)]
     outer, inner = (Int(stride, multiple, 64) for stride in matrix.batch_strides)
     return Strided(Pointer(matrix.slot, matrix.dtype, vectors), *extents, *strides, outer, inner, *same)
 

@@ -56,11 +56,15 @@ def key(launch: Launch) -> str:
 def _source_hash() -> str:
     """Of every file that can shape a kernel."""
     sources = (path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
-    return hashlib.sha256(b"".join(text for text in sources if b"import triton" in text or b"gluon" in text)).hexdigest()
+    return hashlib.sha256(
+        b"".join(text for text in sources if b"import triton" in text or b"gluon" in text)
+    ).hexdigest()
 
 
 def _load_or_build(launch: Launch, path: Path) -> Binary:
-    with contextlib.suppress(OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+    with contextlib.suppress(
+        OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
+    ):
         return _read(path)
     binary = compile_launch(launch)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")

@@ -149,7 +149,9 @@ def _check_nesting(paths: list[tuple[int, ...]], constants: list[tuple[int, ...]
     for parent in {path[:-1] for path in paths} - {()}:
         inside = [path for path in constants if path[: len(parent)] == parent]
         if inside and inside[-1][:-1] != parent:
-            raise TypeError(f"argument {parent} nests constants, so it must hold only tuples or end in a constant")
+            raise TypeError(
+                f"argument {parent} nests constants, so it must hold only tuples or end in a constant"
+            )
 
 
 def _assemble(ptx: str, launch: Launch) -> tuple[bytes, str]:

@@ -82,5 +82,7 @@ def _watch(graph: Any) -> Any:
     post = cu.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
     no_sync = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
     watcher = check(cu.cuUserObjectCreate(ctypes.addressof(semaphore), post, 1, no_sync))
-    check(cu.cuGraphRetainUserObject(graph, watcher, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE))
+    check(
+        cu.cuGraphRetainUserObject(graph, watcher, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    )
     return semaphore

@@ -70,7 +70,9 @@ class BoundLaunch:
         self._lay_out([leaf for _, leaf in leaves(launch.args)])
 
     def _lay_out(self, args: list[Any]) -> None:
-        self._tensors = 1 + max((arg.slot for arg in args if isinstance(arg, Pointer | TensorMap)), default=-1)
+        self._tensors = 1 + max(
+            (arg.slot for arg in args if isinstance(arg, Pointer | TensorMap)), default=-1
+        )
         self._floats = 1 + max((arg.slot for arg in args if isinstance(arg, Float)), default=-1)
         self._pack = struct.Struct(f"{self._tensors}Q{self._floats}f").pack_into
         self._values = (ctypes.c_uint64 * (self._tensors + self._floats))()

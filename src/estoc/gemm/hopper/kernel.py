@@ -128,7 +128,9 @@ def _fetch(mainloop: Mainloop, work: scheduler.Work, k: gl.tensor, ring: Ring, s
         if step is None:
             mapped.prefetch(mainloop.a, work.batch, row, depth)
         else:
-            mapped.load(mainloop.a, work.batch, row, depth, full, ring.a.index(stage * mainloop.sharers + role))
+            mapped.load(
+                mainloop.a, work.batch, row, depth, full, ring.a.index(stage * mainloop.sharers + role)
+            )
     col = work.col
     for piece in gl.static_range(len(mainloop.b)):
         if step is None:
@@ -239,10 +241,21 @@ def _finish(
             chunks = [gl.zeros_like(chunk) for chunk in chunks]  # frees their registers for the slices
     if whole:
         top = work.row + role * fixup.rows
+        values = ()  # all of them first, so that the addends' loads overlap
         for index in gl.static_range(len(chunks)):
             left = work.col + index * output.chunk_cols
-            values = epilogues.apply(epilogue, work.batch, top + rows, left + cols, chunks[index])
-            _write(output, epilogue, staging, index, work.batch, top, left, values)
+            values += (epilogues.apply(epilogue, work.batch, top + rows, left + cols, chunks[index]),)
+        for index in gl.static_range(len(chunks)):
+            _write(
+                output,
+                epilogue,
+                staging,
+                index,
+                work.batch,
+                top,
+                work.col + index * output.chunk_cols,
+                values[index],
+            )
 
 
 @gluon.jit

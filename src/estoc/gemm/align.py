@@ -1,0 +1,126 @@
+"""Copy operands whose lines do not start on 16 bytes into ones that do. One launch copies both."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from estoc.arch import Target
+from estoc.device import ptx, tiles
+from estoc.device.divide import Divisor, divide_with_rest, divisor
+from estoc.gemm import strided
+from estoc.gemm.partition import cdiv
+from estoc.gemm.problem import Matrix, Problem
+from estoc.runtime.launch import Int, Launch
+
+_LINES = gl.constexpr(16)
+_WORDS = gl.constexpr(64)  # of 8 bytes, from each line
+
+
+class Extent(NamedTuple):
+    across: Divisor
+    down: Divisor
+    inner_batch: Divisor
+    blocks: Any
+    span: Any  # elements from the source's first to its last
+
+
+class Copy(NamedTuple):
+    source: strided.Strided  # with lines as rows
+    target: strided.Strided
+    extent: Extent
+
+
+def aligned(problem: Problem, matrix: Matrix, slot: int) -> Matrix:
+    """The copy of `matrix`: the same order, with its lines padded by zeros to whole vectors."""
+    lines = _as_lines(matrix)
+    count, length = lines.shape[0], cdiv(lines.shape[1], matrix.vector) * matrix.vector
+    # Lines that start on 128 bytes cost TMA one request less each.
+    pitch = cdiv(length, 8 * matrix.vector) * 8 * matrix.vector if length > 8 * matrix.vector else length
+    outer, inner = problem.copies(matrix)
+    batch_strides = (inner * count * pitch if outer > 1 else 0, count * pitch if inner > 1 else 0)
+    copy = Matrix(slot, matrix.dtype, (count, length), (pitch, 1), batch_strides)
+    return copy if matrix.fast_axis else copy.transposed()
+
+
+def _as_lines(matrix: Matrix) -> Matrix:
+    return matrix if matrix.fast_axis else matrix.transposed()
+
+
+def launch(problem: Problem, pairs: Sequence[tuple[Matrix, Matrix]], target: Target) -> Launch:
+    copies = [_copy(problem, _as_lines(source), _as_lines(copy)) for source, copy in pairs]
+    blocks = sum(copy.extent.blocks.value for copy in copies)
+    dependent = target.has("pdl")
+    # A lone copy is passed twice, so that one kernel serves both cases.
+    return Launch(align_operands, (copies[0], copies[-1], dependent), target, blocks, dependent=dependent)
+
+
+def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:
+    outer, inner = problem.copies(source)
+    down = cdiv(target.shape[0], _LINES.value)
+    across = cdiv(target.shape[1] * target.dtype.itemsize, 8 * _WORDS.value)
+    blocks, span = Int(outer * inner * down * across), Int(problem.span(source), bits=64)
+    extent = Extent(divisor(across), divisor(down), divisor(inner), blocks, span)
+    loose = strided.argument(source, vectors=False)._replace(
+        row_stride=Int(source.strides[0], bits=64), col_stride=Int(source.strides[1], bits=64)
+    )
+    return Copy(loose, strided.argument(replace(target, base_aligned=False)), extent)
+
+
+@gluon.jit
+def align_operands(first: Copy, second: Copy, dependent: gl.constexpr) -> None:
+    if dependent:
+        ptx.let_next_kernel_start()
+        ptx.wait_for_previous_kernel()
+    if gl.program_id(0) < first.extent.blocks:
+        _copy_block(first, gl.program_id(0))
+    else:
+        _copy_block(second, gl.program_id(0) - first.extent.blocks)
+
+
+@gluon.jit
+def _copy_block(copy: Copy, block: gl.tensor) -> None:
+    per_word: gl.constexpr = 64 // copy.source.base.dtype.element_ty.primitive_bitwidth
+    block, left = divide_with_rest(block, copy.extent.across)
+    block, top = divide_with_rest(block, copy.extent.down)
+    batch = divide_with_rest(block, copy.extent.inner_batch)
+    top, left = top * _LINES, left * (_WORDS * per_word)
+    rows, cols = tiles.indices(_LINES, _WORDS, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+    rows += top
+
+    # Aligned words overhang what is wanted. That is harmless, except at the two ends of the tensor.
+    start = batch[0] * copy.source.outer_stride + batch[1] * copy.source.inner_stride + left
+    bottom = gl.minimum(top + _LINES, copy.source.rows) - 1
+    width = gl.minimum(copy.source.cols - left, _WORDS * per_word)
+    inland = (start + top * copy.source.row_stride >= per_word) & (
+        start + bottom * copy.source.row_stride + width + 2 * per_word <= copy.extent.span
+    )
+    if inland & (copy.source.col_stride == 1):
+        _copy_words(copy, batch, rows, left + cols * per_word, per_word)
+    else:
+        parts = ()  # all loads first: these few blocks would otherwise finish last
+        for part in gl.static_range(per_word):
+            parts += (strided.load(copy.source, batch, rows, left + part * _WORDS + cols),)
+        for part in gl.static_range(per_word):
+            strided.store(copy.target, batch, rows, left + part * _WORDS + cols, parts[part])
+
+
+@gluon.jit
+def _copy_words(
+    copy: Copy, batch: gl.tuple, rows: gl.tensor, cols: gl.tensor, per_word: gl.constexpr
+) -> None:
+    """Cut each 8-byte word of the copy from the two aligned words that it straddles."""
+    source, present = strided.locate(copy.source, batch, rows, cols)
+    address = source.to(gl.int64)
+    words = (address & -8).to(gl.pointer_type(gl.uint64))
+    skip = ((address & 7) * 8).to(gl.uint64)
+    low, high = gl.load(words, present, 0), gl.load(words + 1, present & (skip != 0), 0)
+    # Shifts by 64 are undefined, hence the two steps.
+    word = (low >> skip) | (high << 1 << (63 - skip))
+    spare = (
+        gl.minimum(gl.maximum(cols + per_word - copy.source.cols, 0), per_word - 1) * (64 // per_word)
+    ).to(gl.uint64)
+    target, inside = strided.locate(copy.target, batch, rows, cols)
+    gl.store(target.to(gl.pointer_type(gl.uint64)), word << spare >> spare, inside)

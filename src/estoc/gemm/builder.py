@@ -1,0 +1,136 @@
+"""Choose a kernel for a problem: list what is legal, price each candidate, take the cheapest."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from estoc.arch import Machine, Target
+from estoc.errors import UnsupportedError
+from estoc.gemm import align, cost, partition
+from estoc.gemm.config import Backend, Config
+from estoc.gemm.hopper.backend import Hopper
+from estoc.gemm.options import Options
+from estoc.gemm.partition import Grid, Partition
+from estoc.gemm.portable.backend import Portable
+from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
+from estoc.runtime.launch import Launch
+
+# In order of preference. The last serves every target.
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Portable())}
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config
+    problem: Problem  # as the kernel sees it: swapped if need be, and reading the copies
+    copies: tuple[tuple[Matrix, Matrix], ...]  # each operand that is copied first, with its copy
+    partition: Partition
+    microseconds: float
+
+    def launch(self, target: Target, deterministic: bool = True) -> Launch:
+        backend = BACKENDS[self.config.backend]
+        return backend.launch(self.config, self.problem, self.partition, target, deterministic)
+
+    def __str__(self) -> str:
+        copied = " and ".join("ab"[source.slot] for source, _ in self.copies)
+        return f"{self.config}; {self.partition}" + (f"; after an aligned copy of {copied}" if copied else "")
+
+
+def choose(problem: Problem, machine: Machine, options: Options) -> Choice:
+    return min(candidates(problem, machine, options), key=lambda choice: choice.microseconds)
+
+
+def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator[Choice]:
+    if (
+        max(problem.m, problem.n, problem.k) > MAX_EXTENT
+        or Grid.over(problem, (64, 16, 1)).tiles > MAX_EXTENT
+    ):
+        rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
+        raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
+    backend = pick_backend(problem, machine.target, options)
+    decomposition = "data_parallel" if options.batch_invariant else options.decomposition
+    splits = options.splits if decomposition != "stream_k" else None
+    readings = list(_readings(backend, problem))
+    for config in _configs(backend, problem, machine.target, options):
+        for copies, frames in readings:
+            seen = frames[config.swap]
+            copying = cost.copy_microseconds(problem, [source for source, _ in copies], machine)
+            grid, resident = Grid.over(seen, config.tile), backend.resident(config, seen, machine)
+            for shares in partition.candidates(grid, resident, decomposition, splits):
+                time = copying + backend.microseconds(config, seen, shares, machine)
+                # Tiles that cannot be split as asked are a last resort.
+                asked = decomposition in ("heuristic", "data_parallel") and (splits or 1) == 1
+                yield Choice(
+                    config, seen, copies, shares, time if asked or shares.split_tiles else time + 1e9
+                )
+
+
+def pick_backend(problem: Problem, target: Target, options: Options) -> Backend:
+    refusals = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
+    able = [name for name, refusal in refusals.items() if not refusal]
+    if not able:
+        raise UnsupportedError(str(refusals["portable"]), "float16, bfloat16 or float32 tensors")
+    if options.backend and options.backend not in able:
+        raise UnsupportedError(str(refusals[options.backend]), f"backend={able[0]!r}")
+    scheduled = [name for name in able if options.schedule in BACKENDS[name].schedules()]
+    return BACKENDS[options.backend or (scheduled or able)[0]]
+
+
+def _readings(
+    backend: Backend, problem: Problem
+) -> Iterator[tuple[tuple[tuple[Matrix, Matrix], ...], tuple[Problem, Problem]]]:
+    """Each way to get at the operands: the copies, and the problem that reads them, plain and swapped."""
+    for wanted in product(backend.reads(problem.a), backend.reads(problem.b)):
+        operands, copies = [problem.a, problem.b], []
+        for side, copied in enumerate(wanted):
+            if copied:
+                source = operands[side]
+                operands[side] = align.aligned(problem, source, problem.copy_slot + side)
+                copies.append((source, operands[side]))
+        seen = replace(problem, a=operands[0], b=operands[1])
+        yield tuple(copies), (seen, seen.swapped())
+
+
+def _configs(backend: Backend, problem: Problem, target: Target, options: Options) -> list[Config]:
+    """The backend's menu, with whatever the caller fixed written over it."""
+    menu = list(backend.menu(problem, target, options.batch_invariant))
+    names = ("tile", "cluster", "stages", "schedule", "swap")
+    fixed = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    if not fixed:
+        return menu
+    frames = (problem, problem.swapped())
+    shape = {name: value for name, value in fixed.items() if name != "stages"}
+    wanted = [config for config in menu if replace(config, **shape) == config]
+    if not wanted:
+        starts = [replace(config, swap=False) for config in menu]
+        wanted = [_deepest(backend, replace(start, **shape), frames, target) for start in starts]
+    wanted = list(dict.fromkeys(replace(config, **fixed) for config in wanted))
+    rules = [backend.broken_rule(config, frames[config.swap], target) for config in wanted]
+    if all(rules):
+        raise UnsupportedError(str(rules[0]), _nearest(backend, wanted[0], menu, frames, target))
+    return [config for config, rule in zip(wanted, rules, strict=True) if not rule]
+
+
+def _deepest(backend: Backend, config: Config, frames: tuple[Problem, Problem], target: Target) -> Config:
+    return replace(
+        config, stages=max(2, backend.most_stages(config, frames[config.swap], target.chip.shared_bytes))
+    )
+
+
+def _nearest(
+    backend: Backend, wanted: Config, menu: list[Config], frames: tuple[Problem, Problem], target: Target
+) -> str:
+    """The legal configuration that changes the least, as arguments."""
+
+    def distance(config: Config) -> float:
+        ratios = (max(a, b) / min(a, b) for a, b in zip(config.tile, wanted.tile, strict=True))
+        return sum(ratios) + 0.01 * (config.schedule != wanted.schedule)
+
+    tiles = dict.fromkeys([wanted.tile, *(config.tile for config in menu)])
+    trials = [
+        replace(wanted, tile=tile, schedule=s, cluster=(1, 1)) for tile in tiles for s in backend.schedules()
+    ]
+    trials = [_deepest(backend, trial, frames, target) for trial in trials]
+    best = min((c for c in trials if not backend.broken_rule(c, frames[c.swap], target)), key=distance)
+    stages = min(best.stages, max(2, wanted.stages)) if best.tile == wanted.tile else best.stages
+    return f"tile={best.tile}, cluster={best.cluster}, stages={stages}, schedule={best.schedule!r}"

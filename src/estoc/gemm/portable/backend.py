@@ -1,0 +1,85 @@
+"""The portable kernel from the host: which configurations are legal, and their launch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from estoc.arch import Machine, Target
+from estoc.gemm import cost, epilogue, fixup, scheduler, strided
+from estoc.gemm.config import Config, KernelSchedule
+from estoc.gemm.partition import Partition
+from estoc.gemm.portable.kernel import Mainloop, portable_gemm
+from estoc.gemm.problem import Matrix, Problem
+from estoc.runtime.launch import Launch
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_TILES_16_BIT = ((128, 128, 64), (128, 64, 64), (64, 64, 64), (32, 64, 128), (16, 64, 128))
+_TILES_32_BIT = ((128, 64, 16), (64, 64, 16), (32, 32, 32))
+_STAGES = 4
+_BOOKKEEPING_BYTES = 1024
+
+
+class Portable:
+    name = "portable"
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        for name, matrix in (("operands", problem.a), ("output", problem.out)):
+            if matrix.dtype not in _TYPES:
+                return f"there is no GPU kernel for {matrix.dtype} {name}"
+        return None
+
+    def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
+        tiles = _TILES_32_BIT if problem.a.dtype == torch.float32 else _TILES_16_BIT
+        # Triton picks the instruction by tile, and different instructions round differently.
+        for tile in ((64, 64, tiles[0][2]),) if batch_invariant else tiles:
+            config = Config(self.name, tile, _STAGES, "multistage")
+            yield replace(
+                config, stages=min(_STAGES, self.most_stages(config, problem, target.chip.shared_bytes))
+            )
+
+    def schedules(self) -> tuple[KernelSchedule, ...]:
+        return ("multistage",)
+
+    def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
+        if config.schedule not in self.schedules():
+            return f"the portable kernel has no {config.schedule} schedule"
+        if config.cluster != (1, 1):
+            return "the portable kernel does not use clusters"
+        if any(side not in (16, 32, 64, 128, 256) for side in config.tile):
+            return f"each side of a portable tile is a power of two from 16 to 256, and this is {config.tile}"
+        if config.tile[0] * config.tile[1] > 128 * 128:
+            return f"the sums of a {config.tile[0]}x{config.tile[1]} portable tile do not fit in registers"
+        return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
+
+    def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
+        return (shared_bytes - _BOOKKEEPING_BYTES) // config.stage_bytes(problem)
+
+    def reads(self, operand: Matrix) -> tuple[bool, ...]:
+        return (False,) if operand.vectorised or 0 in operand.shape else (True,)
+
+    def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
+        by_memory = machine.target.chip.shared_bytes // (config.stages * config.stage_bytes(problem) + 1024)
+        return machine.sms * max(1, min(by_memory, 8 // _warps(config)))  # 8 warps have 255 registers each
+
+    def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
+        return cost.microseconds(problem, partition, machine, config.tile[2])
+
+    def launch(
+        self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
+    ) -> Launch:
+        dependent = target.has("pdl")
+        operands = strided.argument(problem.a), strided.argument(problem.b.transposed())
+        args = (
+            Mainloop(*operands, config.tile[2], dependent),
+            scheduler.argument(partition),
+            fixup.argument(partition, problem.workspace_slot, 1, deterministic, registers=32),
+            epilogue.argument(problem),
+        )
+        return Launch(
+            portable_gemm, args, target, partition.blocks, _warps(config), config.stages, dependent=dependent
+        )
+
+
+def _warps(config: Config) -> int:
+    return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4

@@ -1,0 +1,54 @@
+"""The portable kernel. Triton pipelines its loads and lowers `tl.dot` to each chip's tensor cores."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from estoc.device import ptx
+from estoc.gemm import epilogue as epilogues
+from estoc.gemm import fixup as fixups
+from estoc.gemm import scheduler, strided
+
+
+class Mainloop(NamedTuple):
+    a: strided.Strided
+    b: strided.Strided  # K x N
+    tile_k: Any
+    dependent: Any
+
+
+@triton.jit
+def portable_gemm(
+    mainloop: Mainloop, schedule: scheduler.Schedule, fixup: fixups.Fixup, epilogue: epilogues.Epilogue
+) -> None:
+    if mainloop.dependent:
+        ptx.wait_for_previous_kernel()
+        ptx.let_next_kernel_start()
+    rows, cols = tl.arange(0, schedule.tile_m)[:, None], tl.arange(0, schedule.tile_n)[None, :]
+    for index in range(scheduler.count(schedule)):
+        work = scheduler.work(schedule, index)
+        sums = _multiply(mainloop, work, work.row + rows, work.col + cols)
+        whole = ~scheduler.is_split(schedule, work)
+        if not whole:
+            share = scheduler.share(schedule, work)
+            whole, slices = fixups.arrive(fixup, share, 0, (sums,), rows, cols)
+            if whole:
+                sums = fixups.add_others(fixup, share, 0, (sums,), rows, cols)[0]
+            else:
+                slice_cols = tl.arange(0, fixup.slice_cols)[None, :]
+                fixups.finish_slices(fixup, share, 0, slices, epilogue, work, rows, slice_cols)
+                sums = tl.zeros_like(sums)  # frees their registers for the slices
+        if whole:
+            epilogues.store(epilogue, work.batch, work.row + rows, work.col + cols, sums)
+
+
+@triton.jit
+def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
+    for k in range(work.k_begin, work.k_end):
+        depth = k * mainloop.tile_k + tl.arange(0, mainloop.tile_k)
+        a = strided.load(mainloop.a, work.batch, rows, depth[None, :])
+        b = strided.load(mainloop.b, work.batch, depth[:, None], cols)
+        sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
+    return sums

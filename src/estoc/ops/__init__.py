@@ -1,0 +1,1 @@
+"""The PyTorch face: tensors in, tensors out."""

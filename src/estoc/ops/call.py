@@ -1,0 +1,151 @@
+"""One product's way from tensors to a launch. All that depends only on shapes and strides is done once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from estoc.gemm.options import Options
+from estoc.ops import lowering, overlap
+from estoc.ops.lowering import Form
+from estoc.runtime import executor
+
+_REMEMBERED = 2048
+_calls: dict[tuple[Any, ...], "Call"] = {}
+
+_Compute = Callable[[Sequence[Tensor], Sequence[float]], None]
+
+
+def run(
+    form: Form,
+    inputs: tuple[Tensor, ...],
+    floats: tuple[float, ...],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """`inputs` are the operands and then the addends; `floats` are alpha and then the addends' scales."""
+    zeros = (floats[0] == 0, floats[-1] == 0 and len(floats) > 1)
+    key: list[Any] = [form, out_dtype, zeros, executor.stand_in.get(), *options.items()]
+    try:
+        for tensor in inputs if out is None else (*inputs, out):
+            if tensor.is_neg():  # a lazy sign, which the kernels would not see
+                return _run_with_signs(form, inputs, floats, out, out_dtype, options)
+            key += (
+                type(tensor),
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.device,
+                tensor.data_ptr() & 15,
+            )
+        call = _calls.get(found := tuple(key))
+    except (
+        AttributeError,
+        RuntimeError,
+        TypeError,
+    ):  # not a plain tensor, or an option is a list: Call says which
+        call, found = None, ()
+    if call is None:
+        call = Call(form, inputs, out, out_dtype, zeros, Options.read(options))
+        if len(_calls) >= _REMEMBERED:
+            for stale in list(_calls)[: _REMEMBERED // 4]:
+                _calls.pop(stale, None)
+        if found and (out is None or out.shape == call.shape):
+            _calls[found] = call
+
+    if out is None:
+        out = torch.empty_strided(call.shape, call.strides, dtype=call.dtype, device=call.device)
+    else:
+        call.accept(out, inputs)
+    call.compute((inputs[0], inputs[1], out, *inputs[2:]), floats)
+    return out
+
+
+def _run_with_signs(
+    form: Form, inputs: tuple[Tensor, ...], floats: tuple[float, ...], out: Tensor | None, *rest: Any
+) -> Tensor:
+    inputs = tuple(tensor.resolve_neg() for tensor in inputs)
+    if out is None or not out.is_neg():
+        return run(form, inputs, floats, out, *rest)
+    run(form, inputs, tuple(-scale for scale in floats), out._neg_view(), *rest)
+    return out
+
+
+class Call:
+    """What every call with the same shapes, strides, types and options shares. It keeps no tensor alive."""
+
+    def __init__(
+        self,
+        form: Form,
+        inputs: Sequence[Tensor],
+        out: Tensor | None,
+        out_dtype: torch.dtype | None,
+        zeros: Sequence[bool],
+        options: Options,
+    ) -> None:
+        self._form = form
+        self.shape, self.dtype = lowering.check(form, inputs, out, out_dtype)
+        self.device = inputs[0].device
+        if out is None or out.shape != self.shape:
+            out = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        overlap.check_distinct_elements(out)
+        self.strides = out.stride()
+        self._spans = [overlap.byte_span(tensor) for tensor in (*inputs, out)]
+        self.compute = self._computation(inputs, out, zeros, options)
+
+    def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
+        """Make ready to write into the caller's `out`."""
+        if out.shape != self.shape:  # it is empty, so PyTorch's rule is to resize it
+            out.set_(out.new_empty(self.shape))
+        if not out.is_meta:
+            overlap.check_apart(out, inputs, self._form.names, self._spans)
+        torch.autograd.graph.increment_version(out)
+
+    def _computation(
+        self, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool], options: Options
+    ) -> _Compute:
+        form, runner = self._form, executor.for_device(self.device)
+        if runner is None or out.numel() == 0:
+            return lambda tensors, floats: _with_pytorch(form, tensors, floats)
+        problem = lowering.lower(form, inputs, out, zeros)
+        if problem is None:
+            return lambda tensors, floats: _with_flat_batch(form, tensors, floats, options)
+
+        from estoc.gemm import builder, plan  # these import Triton, which `import estoc` should not wait for
+
+        return plan.Plan(
+            builder.choose(problem, runner.machine, options), runner, self.device, options.deterministic
+        )
+
+
+def _with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]) -> None:
+    """For devices that have no kernel here. Like the kernels, it sums in float32 and rounds once."""
+    a, b, out, *addends = tensors
+    if out.numel() == 0:
+        return
+    lone = not addends and floats[0] == 1 and a.dtype == out.dtype
+    wide = torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() and not lone else a.dtype
+    left, right = lowering.as_matrices(form, a.to(wide), b.to(wide))
+    if floats[0] == 0:
+        left, right = left[..., :0], right[..., :0, :]
+    total = torch.matmul(left, right).reshape(out.shape) * floats[0]
+    for addend, scale in zip(addends, floats[1:], strict=True):
+        if scale != 0:
+            total += addend.to(wide) * scale
+    out.copy_(total)
+
+
+def _with_flat_batch(
+    form: Form, tensors: Sequence[Tensor], floats: Sequence[float], options: Options
+) -> None:
+    """Kernels walk two batch axes. A batch that needs more is first copied into one."""
+    a, b, out, *addends = tensors
+    results = [lowering.like_matrices(tensor.expand(out.shape), a, b) for tensor in (out, *addends)]
+    operands = [side.expand(*results[0].shape[:-2], -1, -1) for side in lowering.as_matrices(form, a, b)]
+    flat = tuple(tensor.flatten(0, -3) for tensor in (*operands, *results[1:]))
+    out.copy_(run(_FLAT[len(addends)], flat, tuple(floats), None, out.dtype, vars(options)).view(out.shape))
+
+
+_FLAT = [Form(("a", "b", "bias", "residual")[:count]) for count in (2, 3, 4)]

@@ -1,0 +1,147 @@
+"""Check a product's tensors by PyTorch's rules, and describe them to the builder without copying them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from estoc.errors import ArgumentError, UnsupportedError
+from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """How one function spells a product."""
+
+    names: tuple[str, ...]  # of the two operands, then of the addends that were given
+    transposed: bool = False  # whether the second operand is N x K
+    matrices_only: bool = False
+
+
+def check(
+    form: Form, inputs: Sequence[Tensor], out: Tensor | None, out_dtype: torch.dtype | None
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The output's shape and type, or an error that names the argument at fault."""
+    named = dict(zip(form.names, inputs, strict=True)) | ({} if out is None else {"out": out})
+    (first, a), (second, b), *_ = named.items()
+    for name, tensor in named.items():
+        _check_plain(name, tensor)
+        if tensor.device != a.device:
+            raise ArgumentError(f"{name} is on {tensor.device}, but {first} is on {a.device}")
+    if a.dtype != b.dtype:
+        raise ArgumentError(f"{second} is {b.dtype}, but {first} is {a.dtype}")
+
+    dtype = out_dtype or (a.dtype if out is None else out.dtype)
+    if dtype != a.dtype and not (a.dtype in _FLOATS and dtype in _FLOATS):
+        name = "out_dtype" if out_dtype else "out"
+        raise ArgumentError(f"{name} is {dtype!r}, which a product of {a.dtype} cannot give")
+    if out is not None and out.dtype != dtype:
+        raise ArgumentError(f"out is {out.dtype}, but out_dtype is {dtype}")
+
+    shape = _product_shape(form, a, b)
+    for name, addend in zip(form.names[2:], inputs[2:], strict=True):
+        if addend.dtype not in (a.dtype, dtype):
+            raise ArgumentError(f"{name} is {addend.dtype}, but {first} is {a.dtype} and the output {dtype}")
+        if _broadcast(addend.shape, shape) != shape:
+            raise ArgumentError(
+                f"{name} has shape {tuple(addend.shape)}, which does not broadcast to {shape}"
+            )
+    if out is not None and out.shape != shape and out.numel():
+        raise ArgumentError(f"out has shape {tuple(out.shape)}, but the product has shape {shape}")
+    return shape, dtype
+
+
+def _product_shape(form: Form, a: Tensor, b: Tensor) -> tuple[int, ...]:
+    first, second = form.names[:2]
+    for name, tensor in ((first, a), (second, b)):
+        if tensor.dim() == 0 or (form.matrices_only and tensor.dim() != 2):
+            wanted = "2 dimensions" if form.matrices_only else "at least 1 dimension"
+            raise ArgumentError(f"{name} must have {wanted}, but has shape {tuple(tensor.shape)}")
+    if form.transposed and b.dim() > 2:
+        raise ArgumentError(f"{second} must have 1 or 2 dimensions, but has shape {tuple(b.shape)}")
+    left, right = as_matrices(form, a, b)
+    shapes = f"{first} {tuple(a.shape)} and {second} {tuple(b.shape)} cannot be multiplied"
+    if left.shape[-1] != right.shape[-2]:
+        raise ArgumentError(f"{shapes}: K is {left.shape[-1]} in {first} and {right.shape[-2]} in {second}")
+    batch = _broadcast(left.shape[:-2], right.shape[:-2])
+    if batch is None:
+        raise ArgumentError(f"{shapes}: their batch dimensions do not broadcast")
+    return (*batch, *a.shape[-2:-1], *(right.shape[-1:] if b.dim() > 1 else ()))
+
+
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    # torch.broadcast_shapes would import sympy, which takes most of a second.
+    rank = max(len(first), len(second))
+    pairs = list(zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second)), strict=True))
+    return None if any(1 != x != y != 1 for x, y in pairs) else tuple(y if x == 1 else x for x, y in pairs)
+
+
+def as_matrices(form: Form, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of shape [..., M, K] and [..., K, N]."""
+    return a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b.mT if form.transposed else b
+
+
+def like_matrices(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A view of a tensor of the product's shape, with the axes put back that vector operands dropped."""
+    result = result.unsqueeze(-1) if b.dim() == 1 else result
+    return result.unsqueeze(-2) if a.dim() == 1 else result
+
+
+def lower(form: Form, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool]) -> Problem | None:
+    """None if the batch axes do not reduce to two. `zeros` marks the terms that are scaled by zero."""
+    a, b, *addends = inputs
+    # As in BLAS, such terms are not read, so a NaN there has no effect. Only addmm's one addend has a scale.
+    addends = [] if any(zeros[1:]) else addends
+    left, right = as_matrices(form, a, b)
+    results = [like_matrices(tensor.expand(out.shape), a, b) for tensor in (out, *addends)]
+    *batch, m, n = results[0].shape
+    k = 0 if zeros[0] else left.shape[-1]
+    views = [left.expand(*batch, -1, -1), right.mT.expand(*batch, -1, -1), *results]
+    strides = [
+        [step if size > 1 else 0 for size, step in zip(v.shape, v.stride(), strict=True)] for v in views
+    ]
+
+    # M is one more batch axis, along which b stays put. Merging it with the others folds the batch into M.
+    rows = tuple(0 if slot == 1 else steps[-2] for slot, steps in enumerate(strides))
+    axes = _merge([*zip(batch, zip(*(steps[:-2] for steps in strides), strict=True), strict=True), (m, rows)])
+    if axes and axes[-1][1][1] == 0:
+        m, rows = axes.pop()
+    if len(axes) > 2:
+        return None
+    (outer, outer_steps), (inner, inner_steps) = [(1, (0,) * len(views))] * (2 - len(axes)) + axes
+
+    matrices = []
+    for slot, view in enumerate(views):
+        shape = (m, k) if slot == 0 else (n, k) if slot == 1 else (m, n)
+        steps = (strides[1][-2] if slot == 1 else rows[slot], strides[slot][-1])
+        aligned = view.data_ptr() % ALIGNMENT == 0  # for a meta tensor, this is its offset
+        matrices.append(
+            Matrix(slot, view.dtype, shape, steps, (outer_steps[slot], inner_steps[slot]), aligned)
+        )
+    return Problem(matrices[0], matrices[1], matrices[2], tuple(matrices[3:]), (outer, inner))
+
+
+def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
+    """Join neighbouring axes, each a size and every tensor's stride, that all tensors walk as one."""
+    merged: list[tuple[int, tuple[int, ...]]] = []
+    for size, steps in axes:
+        if merged and merged[-1][1] == tuple(size * step for step in steps):
+            merged[-1] = (merged[-1][0] * size, steps)
+        elif size > 1:
+            merged.append((size, steps))
+    return merged
+
+
+def _check_plain(name: str, tensor: object) -> None:
+    """Refuse anything whose values are not simply what lies at its address."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UnsupportedError(f"{name} is sparse, nested or quantised", f"a dense {name}")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            f"{name} is a {type(tensor).__name__}, which has its own dispatch", "a plain tensor"
+        )
