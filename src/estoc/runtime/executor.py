@@ -47,13 +47,14 @@ def for_device(device: torch.device) -> Executor | None:
         return chosen[1]
     if device.type != "cuda" or torch.version.hip:
         return None
-    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    major, minor = torch.cuda.get_device_capability(index)
+    target = arch.for_device(10 * major + minor)
+    return gpu(index, target) if target else None
 
 
 @functools.cache
-def _gpu(index: int) -> Executor | None:
+def gpu(index: int, target: arch.Target) -> Executor:
     from estoc.runtime.gpu import Gpu  # loads the driver's bindings
 
-    major, minor = torch.cuda.get_device_capability(index)
-    target = arch.for_device(10 * major + minor)
-    return Gpu(index, target) if target else None
+    return Gpu(index, target)
