@@ -53,6 +53,30 @@ def test_an_aligned_pointer_must_be_aligned():
         run(copy, odd, torch.zeros(16), 0, 16)
 
 
+def test_fresh_tensors_are_poisoned():
+    with simulate("sm_80"):
+        assert torch.empty(5).isnan().all()
+        assert torch.empty_strided((2, 2), (4, 1), dtype=torch.bfloat16).isnan().all()
+
+
+@triton.jit
+def copy_word(source, out, shift):
+    word = tl.load((source.to(tl.int64) + shift).to(tl.pointer_type(tl.uint64)))
+    tl.store(out.to(tl.pointer_type(tl.uint64)), word)
+
+
+def test_cast_pointers_are_checked_too():
+    view, out = torch.arange(64, dtype=torch.int16)[9:22], torch.zeros(4, dtype=torch.int16)
+    source = [Pointer(0, torch.int16, aligned=False), view]
+    run(copy_word, source, out, 6)
+    assert out.tolist() == [12, 13, 14, 15]
+    with fails("broken promise", "misaligned"):
+        run(copy_word, source, out, 8)
+    for shift in (-2, 22):
+        with fails("out of bounds", "`source`"):
+            run(copy_word, source, out, shift)
+
+
 @triton.jit
 def follower(out, waits: tl.constexpr):
     if waits:

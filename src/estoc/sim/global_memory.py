@@ -1,17 +1,15 @@
-"""Global memory: the bytes of a launch's CPU tensors, pointers into them, and the checks on each access."""
+"""Global memory: the bytes of a launch's CPU tensors, and the check that accesses to them are ordered."""
 
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-import triton.language as tl
 
-from estoc.sim.formats import INT64, Format, format_of
+from estoc.sim.formats import Format
 from estoc.sim.ordering import Access, Clock
 from estoc.sim.report import SimulationError
-from estoc.sim.scheduler import Role, current_role
-from estoc.sim.tensor import Tensor, convert
+from estoc.sim.scheduler import Role
 
 
 def extent(shape: Any, strides: Any) -> int:
@@ -41,16 +39,13 @@ class Memory:
     def written(self) -> bool:
         return self._writers is not None
 
-    def admit(self, role: Role, what: str, offsets: Any = None) -> None:
-        """The checks that every access must pass."""
+    def holds(self, start: int, stop: int) -> bool:
+        return self.address <= start and stop <= self.address + self.bits.nbytes
+
+    def admit(self, role: Role, what: str) -> None:
         if not role.may_touch_global:
             message = f"a {what} of {self.name} in a dependent launch comes before wait_for_previous_kernel"
             raise SimulationError("early access", message)
-        if offsets is not None and offsets.size:
-            low, high = offsets.min(), offsets.max()
-            if low < 0 or high >= self.bits.size:
-                place = f"element {low if low < 0 else high} of {self.name}"
-                raise SimulationError("out of bounds", f"a {what} of {place}, which spans {self.bits.size}")
 
     def follow_writes(self, role: Role, what: str, offsets: np.ndarray) -> None:
         if self.written:
@@ -83,47 +78,3 @@ class Memory:
                     "race",
                     f"this {what} of {self.name} needs a barrier, a release and an acquire after {earlier}",
                 )
-
-
-class Pointers(Tensor):
-    """A pointer, or a tile of them: `data` holds element offsets into `memory`."""
-
-    __slots__ = ("memory",)
-
-    def __init__(self, data: Any, memory: Memory) -> None:
-        super().__init__(data, INT64)
-        self.memory = memory
-
-    def rearranged(self, data: Any) -> Self:
-        return type(self)(data if data.ndim else int(data), self.memory)
-
-    @property
-    def dtype(self) -> Any:
-        return tl.pointer_type(self.memory.format.dtype)
-
-    def __add__(self, other: Any) -> "Pointers":
-        return Pointers(self.data + convert(other, INT64).data, self.memory)
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> "Pointers":
-        return self + -other
-
-    def to(self, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tensor:
-        if dtype == self.dtype:
-            return self
-        if dtype.is_ptr():
-            raise SimulationError("unsupported", "casts between pointer types have no model")
-        return Tensor.of(self.memory.address + self.data * self.memory.format.size, format_of(dtype))
-
-    cast = to
-
-    def select(self, what: str, mask: Any, *operands: Any) -> tuple[np.ndarray, Any, tuple[int, ...]]:
-        """The checked offsets of the lanes that `mask` leaves on, an index for those lanes, and the shape."""
-        shape = np.broadcast_shapes(*(getattr(each, "shape", ()) for each in (self, mask, *operands)))
-        on = np.asarray(True if mask is None else mask.data if isinstance(mask, Tensor) else mask, np.bool_)
-        lanes = ... if on.all() else np.broadcast_to(on, shape)
-        offsets = np.broadcast_to(self.array, shape)[lanes]
-        if offsets.size:
-            self.memory.admit(current_role(), what, offsets)
-        return offsets, lanes, shape

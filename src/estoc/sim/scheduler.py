@@ -17,7 +17,7 @@ from estoc.sim.translate import Steps, call
 POLLED = object()
 
 # So many polls in a row, with nothing else left to run, count as a deadlock.
-POLL_LIMIT = 200_000
+POLL_LIMIT = 100_000
 
 _running: ContextVar["Role"] = ContextVar("role")
 current_role = _running.get
@@ -95,8 +95,11 @@ class Role(Timeline):
 
 
 class Grid:
-    def __init__(self, launch: Launch, args: tuple[Any, ...], resident: int, rng: random.Random) -> None:
+    def __init__(
+        self, launch: Launch, args: Any, memories: list[Any], resident: int, rng: random.Random
+    ) -> None:
         self.launch = launch
+        self.memories = memories
         self.ready: list[Role] = []
         self._args = args
         self._resident = resident

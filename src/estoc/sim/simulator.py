@@ -1,6 +1,7 @@
 """The executor that runs launches on CPU tensors."""
 
 import contextlib
+import ctypes
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence
@@ -8,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from estoc import arch
 from estoc.errors import ArgumentError
 from estoc.runtime import executor
 from estoc.runtime.launch import Float, Int, Launch, Pointer, TensorMap, Tma, map_leaves
 from estoc.sim.formats import BY_TORCH_DTYPE, FP32, INT32, INT64
-from estoc.sim.global_memory import Memory, Pointers
+from estoc.sim.global_memory import Memory, extent
 from estoc.sim.ops.tma import Descriptor
+from estoc.sim.pointers import Pointers
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import Grid
 from estoc.sim.tensor import Tensor
@@ -51,7 +54,7 @@ class Simulator:
         counters = self._counters.numpy()
         try:
             with np.errstate(all="ignore"):
-                Grid(launch, _arguments(launch, tensors, floats), self.resident, self._rng).run()
+                Grid(launch, *_bind(launch, tensors, floats), self.resident, self._rng).run()
             if counters.any():
                 index = counters.nonzero()[0][0]
                 message = f"{launch.kernel.__name__} left counter {index} at {counters[index]}, not zero"
@@ -60,8 +63,8 @@ class Simulator:
             counters[:] = 0
 
 
-def _arguments(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) -> tuple[Any, ...]:
-    """The launch's arguments as the kernel sees them."""
+def _bind(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) -> tuple[Any, list[Memory]]:
+    """The launch's arguments as the kernel sees them, and the memories that they reach."""
     memories: dict[Any, Memory] = {}
 
     def memory(leaf: Pointer | TensorMap, parameter: str) -> Memory:
@@ -78,7 +81,8 @@ def _arguments(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) 
     def bind(leaf: Any, parameter: str) -> Any:
         match leaf:
             case Pointer():
-                return Pointers(0, memory(leaf, parameter))
+                found = memory(leaf, parameter)
+                return Pointers(found.address, found.format, found)
             case Int():
                 return Tensor(leaf.value, INT64 if leaf.bits == 64 else INT32)
             case Float():
@@ -90,7 +94,21 @@ def _arguments(launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) 
     def bind_all(parameter: str, tree: Any) -> Any:
         return map_leaves(lambda leaf: bind(leaf, parameter), tree)
 
-    return tuple(bind_all(*each) for each in zip(launch.kernel.arg_names, launch.args, strict=True))
+    args = [bind_all(*each) for each in zip(launch.kernel.arg_names, launch.args, strict=True)]
+    return args, list(memories.values())
+
+
+class _PoisonFreshTensors(TorchFunctionMode):
+    """A workspace or output could otherwise hold the right answer already, from the tensor before it."""
+
+    _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in self._ALLOCATORS and type(result) is torch.Tensor and result.is_cpu and result.numel():
+            size = extent(result.shape, result.stride()) * result.element_size()
+            ctypes.memset(result.data_ptr(), 1 if result.dtype is torch.bool else 0xFF, size)
+        return result
 
 
 @contextlib.contextmanager
@@ -103,5 +121,5 @@ def simulate(
     picks the order in which blocks, warp roles and copies take their turns.
     """
     simulator = Simulator(arch.resolve(target), sms=sms, resident=resident, seed=seed)
-    with executor.using("cpu", simulator):
+    with executor.using("cpu", simulator), _PoisonFreshTensors():
         yield simulator

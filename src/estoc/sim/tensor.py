@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from triton.experimental.gluon import language as gl
 
-from estoc.sim.formats import BOOL, FP32, Format, format_of, format_of_constant, promote
+from estoc.sim.formats import BOOL, FP32, INT64, Format, format_of, format_of_constant, promote
 from estoc.sim.report import SimulationError
 
 
@@ -128,6 +128,10 @@ class Tensor:
         return operator.index(self.data)
 
     def to(self, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> "Tensor":
+        if dtype.is_ptr():
+            from estoc.sim.pointers import Pointers  # which builds on this module
+
+            return Pointers(convert(self, INT64).data, format_of(dtype.element_ty), None)
         target = format_of(dtype)
         if fp_downcast_rounding not in (None, "rtne"):
             raise SimulationError("unsupported", f"rounding {fp_downcast_rounding!r} has no model")
@@ -137,7 +141,8 @@ class Tensor:
             raise SimulationError("invalid", f"cannot bitcast {self.format} to {target}")
         return from_bits(self.format.encode(self.array).view(target.stored), target)
 
-    cast = to
+    def cast(self, *args: Any, **kwargs: Any) -> "Tensor":
+        return self.to(*args, **kwargs)
 
     def __getitem__(self, index: Any) -> Self:
         return self.rearranged(self.array[index])

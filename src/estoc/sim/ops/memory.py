@@ -9,12 +9,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from estoc.device import compat
-from estoc.sim.global_memory import Pointers
 from estoc.sim.ordering import Access, Clock
+from estoc.sim.pointers import Lanes, Pointers
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import POLLED, Role, current_role
 from estoc.sim.shared_memory import Shared
-from estoc.sim.tensor import Tensor, convert, from_bits
+from estoc.sim.tensor import Tensor, convert
 from estoc.sim.translate import Steps, models
 
 
@@ -22,17 +22,6 @@ def _access(role: Role, what: str, shape: tuple[int, ...]) -> Access:
     if not shape:  # the thread that signals makes the scalar stores itself
         return role.access(what)
     return Access(what, role.name, role.threads, role.clock.get(role.threads, 0) + 1)
-
-
-def _spread(pointer: Pointers, bits: np.ndarray, lanes: Any, shape: tuple[int, ...], other: Any) -> Tensor:
-    """`bits` in the lanes that are on. The rest hold `other`, or poison."""
-    format = pointer.memory.format
-    if lanes is not ...:
-        tile = np.empty(shape, format.stored)
-        tile[...] = format.poison() if other is None else format.encode(convert(other, format).data)
-        tile[lanes] = bits
-        bits = tile
-    return from_bits(bits, format)
 
 
 def _after_polling(value: Tensor) -> Steps:
@@ -50,13 +39,14 @@ def load(
     eviction_policy: str = "",
     volatile: bool = False,
 ) -> Tensor | Steps:
-    role, memory = current_role(), pointer.memory
-    offsets, lanes, shape = pointer.select("load", mask)
-    value = _spread(pointer, memory.bits[offsets], lanes, shape, other)
+    role, lanes = current_role(), Lanes("load", pointer, mask)
+    if lanes.empty:
+        return lanes.spread(None, other)
+    value = lanes.spread(lanes.bits[lanes.offsets], other)
     if volatile:
         return _after_polling(value)
-    if memory.written:
-        memory.read(role, offsets, _access(role, "load", shape))
+    if lanes.memory.written:
+        lanes.memory.read(role, lanes.elements, _access(role, "load", lanes.shape))
     return value
 
 
@@ -64,39 +54,41 @@ def load(
 def store(
     pointer: Pointers, value: Any, mask: Any = None, *, cache_modifier: str = "", eviction_policy: str = ""
 ) -> None:
-    role, memory = current_role(), pointer.memory
-    offsets, lanes, shape = pointer.select("store", mask, value)
-    memory.write(role, offsets, _access(role, "store", shape))
-    bits = memory.format.encode(convert(value, memory.format).data)
-    memory.bits[offsets] = np.broadcast_to(bits, shape)[lanes]
+    role, lanes = current_role(), Lanes("store", pointer, mask, value)
+    if lanes.empty:
+        return
+    memory, format = lanes.memory, lanes.format
+    memory.write(role, lanes.elements, _access(role, "store", lanes.shape))
+    lanes.bits[lanes.offsets] = lanes.pick(format.encode(convert(value, format).data))
     if memory.released:  # a plain store ends a release sequence
-        for offset in offsets.flat:
-            memory.released.pop(offset, None)
+        for element in lanes.elements.flat:
+            memory.released.pop(element, None)
 
 
 def _atomic(combine: Callable[[Any, Any], Any]) -> Callable[..., Steps]:
     def model(pointer: Pointers, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Steps:
-        role, memory, format = current_role(), pointer.memory, pointer.memory.format
         if scope == "cta":
             raise SimulationError("unsupported", "atomics of block scope have no model")
-        offsets, lanes, shape = pointer.select("atomic", mask, val)
-        operands = np.broadcast_to(convert(val, format).array, shape)[lanes].ravel()
-        offsets = offsets.ravel()
-        memory.follow_writes(role, "atomic", offsets)
-        before = memory.bits[offsets]
-        distinct = offsets.size < 2 or np.diff(np.sort(offsets)).all()
+        role, lanes = current_role(), Lanes("atomic", pointer, mask, val)
+        if lanes.empty:
+            return lanes.spread(None)
+        lanes.memory.follow_writes(role, "atomic", lanes.elements)
+        bits, format, offsets = lanes.bits, lanes.format, lanes.offsets.ravel()
+        operands = lanes.pick(convert(val, format).array).ravel()
+        before = bits[offsets]
+        distinct = offsets.size == 1 or np.diff(np.sort(offsets)).all()
         for turn in [slice(None)] if distinct else range(offsets.size):
-            before[turn] = memory.bits[offsets[turn]]
-            memory.bits[offsets[turn]] = format.encode(combine(format.decode(before[turn]), operands[turn]))
+            before[turn] = bits[offsets[turn]]
+            bits[offsets[turn]] = format.encode(combine(format.decode(before[turn]), operands[turn]))
         # A tile's lanes belong to different threads, so only a scalar orders the role as a whole.
-        if not shape and offsets.size and sem != "relaxed":
-            released = memory.released.setdefault(int(offsets[0]), Clock())
+        if not lanes.shape and sem != "relaxed":
+            released = lanes.memory.released.setdefault(int(lanes.elements.flat[0]), Clock())
             if sem != "release":
                 role.clock.join(released)
             if sem != "acquire":
                 role.release(released)
-        yield POLLED if (memory.bits[offsets] == before).all() else None
-        return _spread(pointer, before.reshape(shape) if lanes is ... else before, lanes, shape, None)
+        yield POLLED if (bits[offsets] == before).all() else None
+        return lanes.spread(before)
 
     return model
 

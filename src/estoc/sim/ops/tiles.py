@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from estoc.sim.formats import BF16, BOOL, FP32, INT32, UINT32, format_of, promote
-from estoc.sim.global_memory import Pointers
+from estoc.sim.pointers import Pointers
 from estoc.sim.report import SimulationError
 from estoc.sim.tensor import Tensor, common_format, convert, to_tensor
 from estoc.sim.translate import models, resolve
@@ -55,17 +55,14 @@ def join(a: Tensor, b: Tensor) -> Tensor:
 
 @models(tl.where)
 def where(condition: Any, x: Any, y: Any) -> Tensor:
-    if isinstance(x, Pointers):
-        if x.memory is not y.memory:
-            if to_tensor(condition).shape:
-                raise SimulationError("unsupported", "a tile of pointers must point into one tensor")
-            return broadcast(x, y)[0 if condition else 1]
-    else:
+    condition = convert(condition, BOOL)
+    if not isinstance(x, Pointers):
         common = common_format(x, y)
         x, y = convert(x, common), convert(y, common)
-    condition = convert(condition, BOOL)
     if not (condition.shape or x.shape or y.shape):
         return x if condition else y
+    if isinstance(x, Pointers) and x.memory is not y.memory:
+        x = Pointers(x.data, x.pointee, None)
     return x.rearranged(np.where(condition.array, x.array, y.array))
 
 

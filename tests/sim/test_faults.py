@@ -1,0 +1,101 @@
+"""Faults planted in the real GEMM kernels. Each must be caught under every seed."""
+
+import pytest
+import torch
+import triton.language as tl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+import estoc
+from estoc.device import channel, ptx
+from estoc.sim import SimulationError, simulate
+from estoc.sim.translate import resolve
+
+
+def multiply(seed, decomposition="data_parallel", backend="hopper"):
+    """Few blocks and a long K, so that the ring wraps and blocks take several tiles."""
+    generator = torch.Generator().manual_seed(0)
+    a = torch.randint(-2, 3, (384, 1536), generator=generator).bfloat16()
+    b = torch.randint(-2, 3, (1536, 512), generator=generator).bfloat16()
+    with simulate("sm_90a", sms=5, seed=seed):
+        out = estoc.matmul(a, b, backend=backend, decomposition=decomposition)
+    assert torch.equal(out, (a.float() @ b.float()).bfloat16())
+
+
+def plant(monkeypatch, module, name, fault):
+    """Kernels' calls of `module.name` go to `fault`, with the real operation as its first argument."""
+    real = resolve(getattr(module, name))
+    monkeypatch.setattr(module, name, lambda *args, **kwargs: fault(real, *args, **kwargs))
+
+
+def leave_out(real, *args, **kwargs):
+    pass
+
+
+def other_phase(real, barrier, phase, *args, **kwargs):
+    return real(barrier, phase ^ 1, *args, **kwargs)
+
+
+def one_consumer_more(real, stages, consumers):
+    return real(stages, consumers + 1)
+
+
+def arrive_twice(real, *args, **kwargs):
+    yield from real(*args, **kwargs)
+    yield from real(*args, **kwargs)
+
+
+def one_step_early(real, ring, step, *args, **kwargs):
+    return real(ring, step + 1, *args, **kwargs)
+
+
+def scale_bytes(factor):
+    return lambda real, barrier, size, *args: real(barrier, int(size * factor), *args)
+
+
+def one_more_outstanding(real, outstanding, *args, **kwargs):
+    return real(outstanding + 1, *args, **kwargs)
+
+
+def relaxed(real, *args, **kwargs):
+    return real(*args, **kwargs | {"sem": "relaxed"})
+
+
+COLLISION = ("in flight", "overwritten")
+
+FAULTS = {
+    "missing wait": (channel, "wait", leave_out, (*COLLISION, "barrier")),
+    "wrong phase": (mbarrier, "wait", other_phase, (*COLLISION, "deadlock")),
+    "arrival count too high": (channel, "allocate", one_consumer_more, (*COLLISION, "deadlock")),
+    "too many arrivals": (channel, "release", arrive_twice, (*COLLISION, "barrier", "deadlock")),
+    "early release": (channel, "release", one_step_early, (*COLLISION, "deadlock")),
+    "release before the MMA ends": (hopper, "warpgroup_mma_wait", one_more_outstanding, COLLISION),
+    "too many bytes": (mbarrier, "expect", scale_bytes(2), ("deadlock",)),
+    "too few bytes": (mbarrier, "expect", scale_bytes(0.5), (*COLLISION, "barrier")),
+    "missing fence": (hopper, "fence_async_shared", leave_out, ("missing fence",)),
+    "missing store wait": (tma, "store_wait", leave_out, COLLISION),
+    "missing wait for the previous kernel": (ptx, "wait_for_previous_kernel", leave_out, ("early access",)),
+}
+
+
+@pytest.mark.parametrize("decomposition", ["data_parallel", "stream_k"])
+def test_the_kernel_passes_without_a_fault(decomposition):
+    multiply(0, decomposition)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_hopper_kernel_is_caught(monkeypatch, fault, seed):
+    module, name, change, kinds = FAULTS[fault]
+    plant(monkeypatch, module, name, change)
+    with pytest.raises(SimulationError, match=r"gemm/\S+\.py:\d+: \w") as caught:
+        multiply(seed)
+    assert caught.value.kind in kinds
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize(("name", "fault"), [("debug_barrier", leave_out), ("atomic_add", relaxed)])
+def test_a_fault_in_the_fixup_is_caught(monkeypatch, name, fault, backend):
+    plant(monkeypatch, tl, name, fault)
+    with pytest.raises(SimulationError, match=r"^race: [\s\S]*fixup\.py:\d+"):
+        multiply(0, "split_k", backend)
