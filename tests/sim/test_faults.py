@@ -11,14 +11,16 @@ from estoc.device import channel, ptx
 from estoc.sim import SimulationError, simulate
 from estoc.sim.translate import resolve
 
+HOPPER = {"backend": "hopper", "tile": (128, 128, 64), "schedule": "cooperative"}  # two consumers to a stage
 
-def multiply(seed, decomposition="data_parallel", backend="hopper"):
+
+def multiply(seed, **options):
     """Few blocks and a long K, so that the ring wraps and blocks take several tiles."""
     generator = torch.Generator().manual_seed(0)
     a = torch.randint(-2, 3, (384, 1536), generator=generator).bfloat16()
     b = torch.randint(-2, 3, (1536, 512), generator=generator).bfloat16()
     with simulate("sm_90a", sms=5, seed=seed):
-        out = estoc.matmul(a, b, backend=backend, decomposition=decomposition)
+        out = estoc.matmul(a, b, **{"decomposition": "data_parallel"} | options)
     assert torch.equal(out, (a.float() @ b.float()).bfloat16())
 
 
@@ -36,17 +38,8 @@ def other_phase(real, barrier, phase, *args, **kwargs):
     return real(barrier, phase ^ 1, *args, **kwargs)
 
 
-def one_consumer_more(real, stages, consumers):
-    return real(stages, consumers + 1)
-
-
-def arrive_twice(real, *args, **kwargs):
-    yield from real(*args, **kwargs)
-    yield from real(*args, **kwargs)
-
-
-def one_step_early(real, ring, step, *args, **kwargs):
-    return real(ring, step + 1, *args, **kwargs)
+def miscount(by):
+    return lambda real, stages, consumers, *args: real(stages, consumers + by, *args)
 
 
 def scale_bytes(factor):
@@ -66,9 +59,8 @@ COLLISION = ("in flight", "overwritten")
 FAULTS = {
     "missing wait": (channel, "wait", leave_out, (*COLLISION, "barrier")),
     "wrong phase": (mbarrier, "wait", other_phase, (*COLLISION, "deadlock")),
-    "arrival count too high": (channel, "allocate", one_consumer_more, (*COLLISION, "deadlock")),
-    "too many arrivals": (channel, "release", arrive_twice, (*COLLISION, "barrier", "deadlock")),
-    "early release": (channel, "release", one_step_early, (*COLLISION, "deadlock")),
+    "arrival count too high": (channel, "allocate", miscount(+1), ("deadlock",)),
+    "arrival count too low": (channel, "allocate", miscount(-1), (*COLLISION, "deadlock")),
     "release before the MMA ends": (hopper, "warpgroup_mma_wait", one_more_outstanding, COLLISION),
     "too many bytes": (mbarrier, "expect", scale_bytes(2), ("deadlock",)),
     "too few bytes": (mbarrier, "expect", scale_bytes(0.5), (*COLLISION, "barrier")),
@@ -78,9 +70,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("decomposition", ["data_parallel", "stream_k"])
+@pytest.mark.parametrize("decomposition", ["data_parallel", "split_k"])
 def test_the_kernel_passes_without_a_fault(decomposition):
-    multiply(0, decomposition)
+    multiply(0, decomposition=decomposition, **HOPPER)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -89,8 +81,22 @@ def test_a_fault_in_the_hopper_kernel_is_caught(monkeypatch, fault, seed):
     module, name, change, kinds = FAULTS[fault]
     plant(monkeypatch, module, name, change)
     with pytest.raises(SimulationError, match=r"gemm/\S+\.py:\d+: \w") as caught:
-        multiply(seed)
+        multiply(seed, **HOPPER)
     assert caught.value.kind in kinds
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_early_release_is_caught(monkeypatch, seed):
+    release = resolve(channel.release)
+
+    def wait_and_release(wait, ring, step):
+        yield from wait(ring, step)
+        yield from release(ring, step)
+
+    plant(monkeypatch, channel, "wait", wait_and_release)
+    plant(monkeypatch, channel, "release", leave_out)
+    with pytest.raises(SimulationError, match=r"^(in flight|overwritten): [\s\S]*warpgroup_mma\("):
+        multiply(seed, **HOPPER)
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
@@ -98,4 +104,4 @@ def test_a_fault_in_the_hopper_kernel_is_caught(monkeypatch, fault, seed):
 def test_a_fault_in_the_fixup_is_caught(monkeypatch, name, fault, backend):
     plant(monkeypatch, tl, name, fault)
     with pytest.raises(SimulationError, match=r"^race: [\s\S]*fixup\.py:\d+"):
-        multiply(0, "split_k", backend)
+        multiply(0, backend=backend, decomposition="split_k", splits=3)

@@ -49,8 +49,6 @@ def test_no_decomposition_needs_its_blocks_resident(target, backend, decompositi
     ids=str,
 )
 def test_the_simulator_gives_the_gpus_bits(backend, dtype, shape, decomposition):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
     gpu = torch.cuda.get_device_properties(0)
     target = arch.for_device(10 * gpu.major + gpu.minor)
     if backend == "hopper" and not target.has("wgmma"):

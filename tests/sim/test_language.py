@@ -24,8 +24,6 @@ def on(request):
     """Runs a kernel and updates its CPU tensors. The GPU vouches for what these tests expect."""
     if request.param == "simulator":
         return run
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
 
     def on_gpu(kernel, *args):
         moved = [arg.cuda() if isinstance(arg, torch.Tensor) else arg for arg in args]
@@ -53,12 +51,14 @@ def integers(out, a, b, big):
     tl.store(out + 8 + lanes, (a + lanes) // b)
     tl.store(out + 12 + lanes, (a + lanes) % b)
     tl.store(out + 16, (a < b) + a + ~(a < b))
+    tl.store(out + 17 + lanes, a // (lanes + 1))
 
 
 def test_integers_wrap_and_truncate(on):
-    out = torch.zeros(17, dtype=torch.int64)
+    out = torch.zeros(21, dtype=torch.int64)
     on(integers, out, -7, 2, 3 << 28)
-    assert out.tolist() == [-3, -1, -(1 << 30), 3 << 30, 15, -4, -3, -4, -3, -3, -2, -2, -1, 0, -1, 0, -6]
+    assert out[:8].tolist() == [-3, -1, -(1 << 30), 3 << 30, 15, -4, -3, -4]
+    assert out[8:].tolist() == [-3, -3, -2, -2, -1, 0, -1, 0, -6, -7, -3, -2, -1]
 
 
 @triton.jit

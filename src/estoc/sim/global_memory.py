@@ -29,6 +29,7 @@ class Memory:
             # Not `.numpy()`, which would forbid resizing the tensor for good.
             layout = {"data": (self.address, False), "shape": (size,), "typestr": format.stored.str}
             self.bits = np.asarray(SimpleNamespace(__array_interface__=layout, tensor=tensor))
+        self.misaligned = False
         self.released: dict[int, Clock] = {}  # what an acquire of each element learns
         self._accesses: list[Any] = [None]
         # Indices into `_accesses`. Both appear with the first write, so that inputs cost nothing.
@@ -43,8 +44,10 @@ class Memory:
         return self.address <= start and stop <= self.address + self.bits.nbytes
 
     def admit(self, role: Role, what: str) -> None:
+        if self.misaligned:
+            raise SimulationError("broken promise", f"{self.name} is not aligned to 16 bytes")
         if not role.may_touch_global:
-            message = f"a {what} of {self.name} in a dependent launch comes before wait_for_previous_kernel"
+            message = f"in a dependent launch, this {what} of {self.name} needs wait_for_previous_kernel"
             raise SimulationError("early access", message)
 
     def follow_writes(self, role: Role, what: str, offsets: np.ndarray) -> None:

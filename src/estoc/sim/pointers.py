@@ -64,7 +64,7 @@ class Lanes:
         )
         memory.admit(current_role(), what)
         if np.bitwise_or.reduce(addresses, axis=None) % format.size:
-            raise SimulationError("broken promise", f"a {what} of {format} in {memory.name} is misaligned")
+            raise SimulationError("broken promise", f"this {what} of {format} in {memory.name} is misaligned")
         self._bytes = addresses - memory.address
         self.offsets = self._bytes >> format.size.bit_length() - 1
         self.bits = memory.bits
@@ -103,5 +103,5 @@ def _owner(what: str, pointers: Pointers, start: int, stop: int) -> Memory:
             return memory
     near = min(candidates, key=lambda each: max(each.address - stop, start - each.address - each.bits.nbytes))
     element = ((start if start < near.address else stop - 1) - near.address) // near.format.size
-    message = f"a {what} reaches element {element} of {near.name}, which spans {near.bits.size}"
+    message = f"this {what} reaches element {element} of {near.name}, which spans {near.bits.size}"
     raise SimulationError("out of bounds", message)

@@ -81,7 +81,8 @@ class Allocation:
             if not region.overlaps(other):
                 continue
             if not follows(write):
-                raise SimulationError(kind, f"this {access.what} of shared memory has not waited for {write}")
+                message = f"this {access.what} touches shared memory without having waited for {write}"
+                raise SimulationError(kind, message)
             if access.asynchronous and not write.asynchronous and not any(map(follows, self._fences[write])):
                 message = f"no fence_async_shared lies between this {access.what} and {write}"
                 raise SimulationError("missing fence", message)

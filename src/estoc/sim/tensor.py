@@ -36,7 +36,7 @@ def _quotient(a: Any, b: Any) -> Any:
 
 def _remainder(a: Any, b: Any) -> Any:
     """Takes the sign of the dividend, as in C."""
-    if type(a) is int and b:
+    if type(a) is int and type(b) is int and b:
         return a % abs(b) if a >= 0 else -(-a % abs(b))
     if np.asarray(b).dtype.kind != "f" and not np.all(b):
         raise SimulationError("invalid", "an integer is divided by zero")

@@ -31,6 +31,7 @@ def _check_map(map: TensorMap, memory: Memory) -> None:
     for holds, rule in (
         (1 <= len(map.shape) == len(map.strides) == len(box) <= 5, "have 1 to 5 dimensions"),
         (all(1 <= n < 1 << 31 for n in map.shape), "have sizes from 1 to 2^31 - 1"),
+        (not memory.misaligned, "start at a multiple of 16 bytes"),
         (map.strides[-1] == 1, "have a last stride of 1"),
         (all(stride % 16 == 0 for stride in strides), "have strides that are multiples of 16 bytes"),
         (all(0 <= stride < 1 << 40 for stride in strides), "have strides from 0 to 2^40 - 1 bytes"),
