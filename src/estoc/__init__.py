@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from estoc.errors import UnsupportedError as UnsupportedError
+    from estoc.ops.explain import explain as explain
     from estoc.ops.products import addmm as addmm
     from estoc.ops.products import linear as linear
     from estoc.ops.products import matmul as matmul
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "UnsupportedError": "errors",
     "addmm": "ops.products",
+    "explain": "ops.explain",
     "linear": "ops.products",
     "matmul": "ops.products",
     "simulate": "sim",

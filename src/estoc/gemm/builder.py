@@ -26,6 +26,7 @@ class Choice:
     copies: tuple[tuple[Matrix, Matrix], ...]  # each operand that is copied first, with its copy
     partition: Partition
     microseconds: float
+    unsplit: bool = False  # although splitting was asked for
 
     def launch(self, target: Target, deterministic: bool = True) -> Launch:
         backend = BACKENDS[self.config.backend]
@@ -37,7 +38,11 @@ class Choice:
 
 
 def choose(problem: Problem, machine: Machine, options: Options) -> Choice:
-    return min(candidates(problem, machine, options), key=lambda choice: choice.microseconds)
+    return min(candidates(problem, machine, options), key=rank)
+
+
+def rank(choice: Choice) -> tuple[bool, float]:
+    return choice.unsplit, choice.microseconds
 
 
 def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator[Choice]:
@@ -50,6 +55,7 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     backend = pick_backend(problem, machine.target, options)
     decomposition = "data_parallel" if options.batch_invariant else options.decomposition
     splits = options.splits if decomposition != "stream_k" else None
+    wants_split = splits > 1 if splits else decomposition in ("split_k", "stream_k")
     readings = list(_readings(backend, problem))
     for config in _configs(backend, problem, machine.target, options):
         for copies, frames in readings:
@@ -58,11 +64,7 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
             grid, resident = Grid.over(seen, config.tile), backend.resident(config, seen, machine)
             for shares in partition.candidates(grid, resident, decomposition, splits):
                 time = copying + backend.microseconds(config, seen, shares, machine)
-                # Tiles that cannot be split as asked are a last resort.
-                asked = decomposition in ("heuristic", "data_parallel") and (splits or 1) == 1
-                yield Choice(
-                    config, seen, copies, shares, time if asked or shares.split_tiles else time + 1e9
-                )
+                yield Choice(config, seen, copies, shares, time, wants_split and not shares.split_tiles)
 
 
 def pick_backend(problem: Problem, target: Target, options: Options) -> Backend:

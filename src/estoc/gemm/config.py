@@ -1,8 +1,8 @@
 """The choices that make one kernel out of many."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Protocol
 
 from estoc.arch import Machine, Target
 from estoc.gemm.partition import Partition
@@ -22,6 +22,10 @@ class Config:
     cluster: tuple[int, int] = (1, 1)
     tma_store: bool = True
     prefetch: int = 1
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that make a product use this configuration."""
+        return {k: v for k, v in asdict(self).items() if k not in ("tma_store", "prefetch")}
 
     def stage_bytes(self, problem: Problem) -> int:
         m, n, k = self.tile

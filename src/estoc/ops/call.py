@@ -29,24 +29,11 @@ def run(
     zeros = (floats[0] == 0, floats[-1] == 0 and len(floats) > 1)
     key: list[Any] = [form, out_dtype, zeros, executor.stand_in.get(), *options.items()]
     try:
-        for tensor in inputs if out is None else (*inputs, out):
-            if tensor.is_neg():  # a lazy sign, which the kernels would not see
-                return _run_with_signs(form, inputs, floats, out, out_dtype, options)
-            key += (
-                type(tensor),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.device,
-                tensor.data_ptr() & 15,
-            )
+        for x in inputs if out is None else (*inputs, out):
+            key += (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
         call = _calls.get(found := tuple(key))
-    except (
-        AttributeError,
-        RuntimeError,
-        TypeError,
-    ):  # not a plain tensor, or an option is a list: Call says which
-        call, found = None, ()
+    except (AttributeError, RuntimeError, TypeError):
+        call, found = None, ()  # an option is a list, or this is no plain tensor and Call will say so
     if call is None:
         call = Call(form, inputs, out, out_dtype, zeros, Options.read(options))
         if len(_calls) >= _REMEMBERED:
@@ -60,16 +47,6 @@ def run(
     else:
         call.accept(out, inputs)
     call.compute((inputs[0], inputs[1], out, *inputs[2:]), floats)
-    return out
-
-
-def _run_with_signs(
-    form: Form, inputs: tuple[Tensor, ...], floats: tuple[float, ...], out: Tensor | None, *rest: Any
-) -> Tensor:
-    inputs = tuple(tensor.resolve_neg() for tensor in inputs)
-    if out is None or not out.is_neg():
-        return run(form, inputs, floats, out, *rest)
-    run(form, inputs, tuple(-scale for scale in floats), out._neg_view(), *rest)
     return out
 
 
@@ -111,7 +88,7 @@ class Call:
             return lambda tensors, floats: _with_pytorch(form, tensors, floats)
         problem = lowering.lower(form, inputs, out, zeros)
         if problem is None:
-            return lambda tensors, floats: _with_flat_batch(form, tensors, floats, options)
+            return lambda tensors, floats: _with_copies(form, tensors, floats, options)
 
         from estoc.gemm import builder, plan  # these import Triton, which `import estoc` should not wait for
 
@@ -137,14 +114,12 @@ def _with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]
     out.copy_(total)
 
 
-def _with_flat_batch(
-    form: Form, tensors: Sequence[Tensor], floats: Sequence[float], options: Options
-) -> None:
-    """Kernels walk two batch axes. A batch that needs more is first copied into one."""
+def _with_copies(form: Form, tensors: Sequence[Tensor], floats: Sequence[float], options: Options) -> None:
+    """For what `lower` cannot describe: copy it into one plain batch."""
     a, b, out, *addends = tensors
     results = [lowering.like_matrices(tensor.expand(out.shape), a, b) for tensor in (out, *addends)]
     operands = [side.expand(*results[0].shape[:-2], -1, -1) for side in lowering.as_matrices(form, a, b)]
-    flat = tuple(tensor.flatten(0, -3) for tensor in (*operands, *results[1:]))
+    flat = tuple(tensor.resolve_neg()[None].flatten(0, -3) for tensor in (*operands, *results[1:]))
     out.copy_(run(_FLAT[len(addends)], flat, tuple(floats), None, out.dtype, vars(options)).view(out.shape))
 
 

@@ -91,7 +91,10 @@ def like_matrices(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def lower(form: Form, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool]) -> Problem | None:
-    """None if the batch axes do not reduce to two. `zeros` marks the terms that are scaled by zero."""
+    """`zeros` says whether alpha and beta are zero.
+
+    None if the kernels cannot read the tensors as they are: a batch of over two axes, or a lazy sign.
+    """
     a, b, *addends = inputs
     # As in BLAS, such terms are not read, so a NaN there has no effect. Only addmm's one addend has a scale.
     addends = [] if any(zeros[1:]) else addends
@@ -109,7 +112,7 @@ def lower(form: Form, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[boo
     axes = _merge([*zip(batch, zip(*(steps[:-2] for steps in strides), strict=True), strict=True), (m, rows)])
     if axes and axes[-1][1][1] == 0:
         m, rows = axes.pop()
-    if len(axes) > 2:
+    if len(axes) > 2 or any(view.is_neg() for view in views):
         return None
     (outer, outer_steps), (inner, inner_steps) = [(1, (0,) * len(views))] * (2 - len(axes)) + axes
 

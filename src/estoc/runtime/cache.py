@@ -8,8 +8,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import json
 import os
+import sys
 import threading
 import uuid
 import zipfile
@@ -21,7 +23,6 @@ import triton
 from estoc.runtime.compiler import Binary, Resources, compile_launch, signature
 from estoc.runtime.launch import Launch, leaves
 
-_PACKAGE = Path(__file__).parent.parent
 _binaries: dict[str, Binary] = {}
 _compiling = threading.Lock()  # Triton's front end is not thread-safe
 
@@ -46,19 +47,28 @@ def key(launch: Launch) -> str:
     described = signature(launch)
     functions = [launch.kernel, *(leaf for _, leaf in leaves(described) if hasattr(leaf, "cache_key"))]
     # Triton's own hash parses every callee, so only functions from outside the package pay for it.
-    foreign = [fn.cache_key for fn in functions if not fn.__module__.startswith("estoc.")]
+    sources = [
+        _source_hash(fn.__module__) if fn.__module__.startswith("estoc.") else fn.cache_key
+        for fn in functions
+    ]
     options = (launch.target.sm, launch.warps, launch.stages, launch.registers)
-    parts = (_source_hash(), triton.__version__, launch.kernel, foreign, described, options)
+    parts = (sources, triton.__version__, launch.kernel, described, options)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 @functools.cache
-def _source_hash() -> str:
-    """Of every file that can shape a kernel."""
-    sources = (path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
-    return hashlib.sha256(
-        b"".join(text for text in sources if b"import triton" in text or b"gluon" in text)
-    ).hexdigest()
+def _source_hash(module: str) -> str:
+    """Of the compiler, a kernel's module, and every module of ours that they import."""
+    found, waiting = {}, [module, compile_launch.__module__]
+    while waiting:
+        name = waiting.pop()
+        if name.startswith("estoc.") and name not in found:
+            found[name] = Path(inspect.getfile(sys.modules[name])).read_bytes()
+            for value in vars(sys.modules[name]).values():
+                waiting.append(
+                    value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
+                )
+    return hashlib.sha256(b"".join(found[name] for name in sorted(found))).hexdigest()
 
 
 def _load_or_build(launch: Launch, path: Path) -> Binary:

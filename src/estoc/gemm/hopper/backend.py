@@ -107,7 +107,7 @@ class Hopper:
             partition, problem.workspace_slot, _sharers(config), deterministic, registers=96
         )
         args = (mainloop, output, scheduler.argument(partition), adding, epilogue.argument(problem))
-        registers = 168 if _consumers(config) == 2 else 128
+        registers = 168 if _consumers(config) == 2 or rows * n > 64 * 128 else 128
         return Launch(hopper_gemm, args, target, partition.blocks, registers=registers, dependent=True)
 
 

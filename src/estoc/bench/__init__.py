@@ -1,0 +1,1 @@
+"""Benchmarks: one harness, and a suite for each kind of kernel."""

@@ -1,0 +1,92 @@
+"""Time rivals on one GPU, fairly: by graph replay, taking turns, on inputs that are not in the L2."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_MOST_SETS = 48
+_FEWEST_CALLS = 8
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float  # for one call; the median of the rounds
+    output: Any  # what the timed replays computed from the last set of inputs
+
+
+def rotation(make: Callable[[], Sequence[Any]]) -> list[Sequence[Any]]:
+    """Sets of inputs, enough that one has left the L2 before it comes round again."""
+    first = make()
+    size = sum(item.nbytes for item in first if isinstance(item, torch.Tensor))
+    count = min(_MOST_SETS, -(-3 * _l2_bytes() // max(1, size)))
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def race(
+    rivals: Mapping[str, Callable[..., Any]], sets: Sequence[Sequence[Any]], rounds: int = 7
+) -> dict[str, Timing]:
+    calls = list(sets) * -(-_FEWEST_CALLS // len(sets))
+    graphs = {name: _capture(rival, calls) for name, rival in rivals.items()}
+    events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in rivals}
+    for lap in range(1 + rounds):
+        # The clock follows the power drawn just before, so the order alternates.
+        for name in list(rivals)[:: -1 if lap % 2 else 1]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            _evictor().max()  # small inputs would otherwise stay in the L2 from the last replay
+            start.record()
+            graphs[name][0].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    laps = {name: [start.elapsed_time(end) for start, end in pairs[1:]] for name, pairs in events.items()}
+    return {
+        name: Timing(1e3 * statistics.median(laps[name]) / len(calls), graphs[name][1]) for name in rivals
+    }
+
+
+def host_microseconds(call: Callable[[], Any], calls: int = 200, rounds: int = 9) -> float:
+    """The CPU's time for one call. Rounds are short, so that the GPU's queue never pushes back."""
+    laps = []
+    for _ in range(1 + rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        laps.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(laps[1:]) / calls
+
+
+def _capture(rival: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        rival(*calls[0])  # compiles, and makes any library handles
+        graph.capture_begin()
+        try:
+            for inputs in calls[:-1]:
+                rival(*inputs)
+            output = rival(*calls[-1])
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph, output
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _l2_bytes() -> int:
+    return torch.cuda.get_device_properties(None).L2_cache_size
+
+
+@functools.cache
+def _evictor() -> torch.Tensor:
+    """Reading it fills the L2 with clean lines, which cost the next kernel no write-backs."""
+    return torch.zeros(3 * _l2_bytes() // 4, device="cuda")

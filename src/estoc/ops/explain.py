@@ -1,0 +1,110 @@
+"""Say which kernel a call would get, and why, without running it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from estoc import arch as archs
+from estoc.arch import Machine, Target
+from estoc.gemm import builder
+from estoc.gemm.options import Options
+from estoc.gemm.problem import Problem
+from estoc.ops import lowering, products
+from estoc.runtime import executor
+
+_RUNNERS_UP = 5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    problem: Problem
+    machine: Machine
+    choices: list[builder.Choice]  # the cheapest first
+    refusals: dict[str, str]  # by backend
+
+    @staticmethod
+    def of(problem: Problem, machine: Machine, options: Options) -> "Explanation":
+        choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
+        chosen = choices[0].config.backend
+        refusals = {
+            name: backend.refusal(problem, machine.target) or f"it can run here; ask for backend={name!r}"
+            for name, backend in builder.BACKENDS.items()
+            if name != chosen
+        }
+        return Explanation(problem, machine, choices, refusals)
+
+    @property
+    def choice(self) -> builder.Choice:
+        return self.choices[0]
+
+    def __str__(self) -> str:
+        machine, best = self.machine, self.choice
+        lines = [
+            f"{self.problem} on {machine.name} ({machine.target}, {machine.sms} SMs)",
+            f"Chosen: {best.config}",
+            f"  decomposition: {best.partition}",
+            f"  predicted time: {best.microseconds:.1f} us",
+            f"  workspace: {best.partition.workspace_bytes / 2**20:.2f} MiB",
+        ]
+        lines += [
+            f"  copied first, to align its lines to 16 bytes: {'ab'[source.slot]}"
+            for source, _ in best.copies
+        ]
+        if len(self.choices) > 1:
+            lines.append(f"Passed over, of {len(self.choices)} candidates:")
+            lines += [
+                f"  {other.microseconds:8.1f} us  {other}" for other in self.choices[1 : 1 + _RUNNERS_UP]
+            ]
+        return "\n".join(lines + [f"Not {name}: {reason}" for name, reason in self.refusals.items()])
+
+
+def explain(function: Callable[..., Any], *args: Any, arch: str | Target | None = None, **kwargs: Any) -> Any:
+    """What `function(*args, **kwargs)` would run: on the tensors' own device, or on a typical `arch` GPU.
+
+    The tensors may be on any device, "meta" included. `str()` of the result is the report.
+    """
+    if function not in EXPLAINERS:
+        names = ", ".join(f"estoc.{known.__name__}" for known in EXPLAINERS)
+        raise TypeError(f"function must be one of {names}, not {function!r}")
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    runner = executor.for_device(tensors[0].device) if tensors else None
+    machine = runner.machine if runner else None
+    if arch is not None and (machine is None or machine.target != archs.resolve(arch)):
+        machine = Machine.typical(archs.resolve(arch))
+    return EXPLAINERS[function](function, machine, args, kwargs)
+
+
+def _explain_product(
+    function: Callable[..., Any], machine: Machine | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation | str:
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    names = tuple(
+        name for name in ("a", "b", "c", "x", "weight", "bias", "residual") if given.get(name) is not None
+    )
+    form = lowering.Form(
+        names, transposed=function is products.linear, matrices_only=function is products.addmm
+    )
+    inputs, out = [given[name] for name in names], given.get("out")
+    options = Options.read(given.get("options", {}))
+    shape, dtype = lowering.check(form, inputs, out, given.get("out_dtype"))
+    if machine is None:
+        return (
+            "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
+        )
+    if 0 in shape:
+        return "The output is empty, so nothing runs."
+    if out is None or out.shape != shape:
+        out = torch.empty(shape, dtype=dtype, device="meta")
+    problem = lowering.lower(form, inputs, out, (given.get("alpha") == 0, given.get("beta") == 0))
+    if problem is None:
+        return "The tensors are first copied into one plain batch: they have over two batch axes, or a lazy sign."
+    return Explanation.of(problem, machine, options)
+
+
+# For each public function: (function, machine or None, args, kwargs) -> a report.
+EXPLAINERS: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys(
+    (products.matmul, products.addmm, products.linear), _explain_product
+)
