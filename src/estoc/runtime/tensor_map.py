@@ -19,7 +19,7 @@ def encode(tensor: TensorMap, destination: int) -> None:
     box = (*tensor.block[:-1], tensor.swizzle_bytes // size)
     encoded = check(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"],
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
             len(box),
             _PLACEHOLDER,
             [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
@@ -27,7 +27,7 @@ def encode(tensor: TensorMap, destination: int) -> None:
             [cu.cuuint32_t(extent) for extent in reversed(box)],
             [cu.cuuint32_t(1)] * len(box),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{tensor.swizzle_bytes}B"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.swizzle_bytes}B"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -25,7 +25,7 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision: str | None) -> Tensor:
-    """Sums in FP64 and rounds once, so that the result does not depend on the host's BLAS."""
+    """Sums in FP64 and rounds after every 64 of K, so that neither the tile nor the host's BLAS matters."""
     if a.format is not b.format and not (a.format.size == b.format.size == 1):
         raise SimulationError("invalid", f"cannot multiply {a.format} by {b.format}")
     left, right = a.data, b.data
@@ -34,12 +34,15 @@ def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision
             raise SimulationError("unsupported", f"precision {precision!r} has no model")
         # TF32 ignores the low 13 bits.
         left, right = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (left, right))
-    total = _product(left, right)
-    if acc is not None:
-        if acc.shape != total.shape:
-            raise SimulationError("invalid", f"a product of shape {total.shape} is added to {acc.shape}")
-        total += acc.data
-    return Tensor.of(total if result.is_float else total.astype(np.int64), result)
+    for k in range(0, left.shape[-1], 64):
+        total = _product(left[..., k : k + 64], right[..., k : k + 64, :])
+        if acc is not None:
+            if acc.shape != total.shape:
+                raise SimulationError("invalid", f"a product of shape {total.shape} is added to {acc.shape}")
+            total += acc.data
+        acc = Tensor.of(total if result.is_float else total.astype(np.int64), result)
+    assert acc is not None
+    return acc
 
 
 @models(tl.dot)
