@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from estoc.errors import UnsupportedError as UnsupportedError
+    from estoc.ops.attention import attention as attention
+    from estoc.ops.attention import attention_backward as attention_backward
+    from estoc.ops.attention import merge_attention as merge_attention
+    from estoc.ops.attention import scaled_dot_product_attention as scaled_dot_product_attention
     from estoc.ops.explain import explain as explain
+    from estoc.ops.kernels import build as build
     from estoc.ops.products import addmm as addmm
     from estoc.ops.products import linear as linear
     from estoc.ops.products import matmul as matmul
@@ -17,6 +22,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "UnsupportedError": "errors",
     "addmm": "ops.products",
+    "attention": "ops.attention",
+    "attention_backward": "ops.attention",
+    "merge_attention": "ops.attention",
+    "scaled_dot_product_attention": "ops.attention",
+    "build": "ops.kernels",
     "explain": "ops.explain",
     "linear": "ops.products",
     "matmul": "ops.products",
