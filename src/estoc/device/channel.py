@@ -15,9 +15,18 @@ class Channel(NamedTuple):
     empty: Any
 
 
+@gluon.constexpr_function
+def _layout(blocks: int, group: int) -> mbarrier.MBarrierLayout:
+    return mbarrier.MBarrierLayout([[(1 << bit) // group] for bit in range(blocks.bit_length() - 1)])
+
+
 @gluon.jit
-def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    ring = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+def barriers(
+    count: gl.constexpr, arrivals: gl.constexpr, group: gl.constexpr = 1
+) -> gl.shared_memory_descriptor:
+    """In a cluster, each `group` of blocks shares a barrier: all arrive, and only the first waits."""
+    layout: gl.constexpr = _layout(gl.num_ctas(), group)
+    ring = gl.allocate_shared_memory(gl.int64, [count, gl.num_ctas() // group], layout)
     for index in gl.static_range(count):
         mbarrier.init(ring.index(index), count=arrivals)
     return ring
@@ -39,10 +48,15 @@ def _phase(channel: Channel, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def acquire(channel: Channel, step: gl.tensor, size: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Producer: wait until the stage is free, and return the barrier that `size` bytes of copies complete."""
+def wait_until_free(channel: Channel, step: gl.tensor) -> None:
     # A fresh barrier counts as having passed phase 1, so the first lap does not wait.
     mbarrier.wait(channel.empty.index(stage(channel, step)), _phase(channel, step) ^ 1)
+
+
+@gluon.jit
+def acquire(channel: Channel, step: gl.tensor, size: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Producer: wait until the stage is free, and return the barrier that `size` bytes of copies complete."""
+    wait_until_free(channel, step)
     full = channel.full.index(stage(channel, step))
     mbarrier.expect(full, size)
     return full

@@ -22,6 +22,12 @@ def let_next_kernel_start() -> None:
     _emit("griddepcontrol.launch_dependents; // $0", "=r", ())
 
 
+@triton.jit
+def cluster_rank() -> tl.tensor:
+    """This block's place in its cluster. Never branch on it: Gluon expects a cluster to move as one."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %cluster_ctarank;", "=r", (), tl.int32, True, 1)
+
+
 @triton.constexpr_function
 def _on_map(symbol: int, instruction: str) -> str:
     return (

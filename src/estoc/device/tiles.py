@@ -1,24 +1,31 @@
-"""Tiles in registers and shared memory, for Gluon kernels."""
+"""Tiles in registers and shared memory, for Gluon kernels. A layout's `shape` is one block's."""
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
-def swizzled(shape: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
-    """The layout in which TMA and the tensor cores expect a tile. It matches `TensorMap.swizzle_bytes`."""
-    bits = dtype.primitive_bitwidth
-    return gl.NVMMASharedLayout(min(128, shape[-1] * bits // 8), bits, len(shape))
+def stacked(blocks: int) -> list[list[int]]:
+    """The spread (Gluon's cga_layout) in which a cluster's blocks hold a tile's rows in order of rank."""
+    return [[1 << bit, 0] for bit in range(blocks.bit_length() - 1)]
 
 
 @gluon.constexpr_function
-def coalesced(shape: list[int], fast_axis: int, vector: int, warps: int) -> gl.BlockedLayout:
+def swizzled(shape: list[int], dtype: gl.dtype, spread: Any = ()) -> gl.NVMMASharedLayout:
+    """The layout in which TMA and the tensor cores expect a tile. It matches `TensorMap.swizzle_bytes`."""
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(min(128, shape[-1] * bits // 8), bits, len(shape), cga_layout=list(spread))
+
+
+@gluon.constexpr_function
+def coalesced(shape: list[int], fast_axis: int, vector: int, warps: int, blocks: int = 1) -> gl.BlockedLayout:
     """A layout in which a warp's threads hold neighbouring vectors along `fast_axis`."""
     lanes = min(32, shape[fast_axis] // vector)
     order = 1 if fast_axis else -1
-    return gl.BlockedLayout(
-        [1, vector][::order], [32 // lanes, lanes][::order], [warps, 1][::order], [fast_axis, 1 - fast_axis]
-    )
+    sizes = [1, vector][::order], [32 // lanes, lanes][::order], [warps, 1][::order]
+    return gl.BlockedLayout(*sizes, [fast_axis, 1 - fast_axis], stacked(blocks))
 
 
 @gluon.jit

@@ -1,11 +1,12 @@
 """Matrices that the copy engine (TMA) moves, a tile at a time."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from estoc.device import compat, ptx, tiles
+from estoc.device import compat, ptx
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import TensorMap
 
@@ -15,20 +16,30 @@ class Mapped(NamedTuple):
     transposed: Any  # whether the matrix's rows are the fast axis
 
 
-def argument(problem: Problem, matrix: Matrix, tile: tuple[int, int]) -> Mapped:
+def argument(
+    problem: Problem, matrix: Matrix, tile: tuple[int, int], spread: Sequence[Sequence[int]] = ()
+) -> Mapped:
+    """`tile` is what one block holds, and `spread` says how the blocks of a cluster lie beside each other."""
     transposed = matrix.fast_axis == 0
     order = -1 if transposed else 1
     shape = (*problem.copies(matrix), *matrix.shape[::order])
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
-    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, (1, 1, *tile[::order])), transposed)
+    block, bits = (1, 1, *tile[::order]), tuple((0, 0, *bit[::order]) for bit in spread)
+    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits), transposed)
+
+
+@gluon.constexpr_function
+def _without_batch(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
+    spread = [list(bit[2:]) for bit in layout.cga_layout]
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, 2, cga_layout=spread)
 
 
 @gluon.jit
 def allocate(matrix: Mapped, count: gl.constexpr) -> gl.shared_memory_descriptor:
     """Room for `count` tiles, in the matrix's own order."""
     block: gl.constexpr = matrix.tma.descriptor.block_type
-    layout: gl.constexpr = tiles.swizzled([block.shape[2], block.shape[3]], block.element_ty)
+    layout: gl.constexpr = _without_batch(matrix.tma.descriptor.layout)
     return gl.allocate_shared_memory(block.element_ty, [count, block.shape[2], block.shape[3]], layout)
 
 
@@ -65,9 +76,13 @@ def load(
     col: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
+    multicast: gl.constexpr = False,
 ) -> None:
     at = _coordinates(matrix, batch, row, col)
-    compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer))
+    if multicast:  # of the blocks that hold the same tile, the first fetches it for all
+        compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer), multicast=True)
+    else:
+        compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer))
 
 
 @gluon.jit

@@ -47,6 +47,7 @@ class Work(NamedTuple):
     k_begin: Any
     k_end: Any
     tile: Any
+    block: Any
 
 
 class Share(NamedTuple):
@@ -74,9 +75,8 @@ def argument(partition: Partition) -> Schedule:
 
 
 @triton.jit
-def _assignment(schedule: Schedule) -> tl.tuple:
+def _assignment(schedule: Schedule, block: tl.tensor) -> tl.tuple:
     """How many whole tiles this block has, and the run of split steps that follows them."""
-    block = tl.program_id(0)
     whole = divide(schedule.whole_tiles - block + schedule.blocks.value - 1, schedule.blocks)
     begin = divide(tl.minimum(block, schedule.busy_units) * schedule.split_steps.value, schedule.units)
     end = divide(tl.minimum(block + 1, schedule.busy_units) * schedule.split_steps.value, schedule.units)
@@ -84,9 +84,9 @@ def _assignment(schedule: Schedule) -> tl.tuple:
 
 
 @triton.jit
-def count(schedule: Schedule) -> tl.tensor:
-    """How many pieces of work this block has."""
-    whole, begin, end = _assignment(schedule)
+def count(schedule: Schedule, block: tl.tensor) -> tl.tensor:
+    """How many pieces of work a block has: the running one, or one whose place it has taken."""
+    whole, begin, end = _assignment(schedule, block)
     # An empty run lies on the border of a tile, so it touches none.
     return (
         whole + divide(end + schedule.k_steps.value - 1, schedule.k_steps) - divide(begin, schedule.k_steps)
@@ -94,8 +94,8 @@ def count(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def work(schedule: Schedule, index: tl.tensor) -> Work:
-    whole, begin, end = _assignment(schedule)
+def work(schedule: Schedule, block: tl.tensor, index: tl.tensor) -> Work:
+    whole, begin, end = _assignment(schedule, block)
     k_steps = schedule.k_steps.value
     # A run is taken from its last tile to its first. All blocks then start at K = 0 and finish at the end
     # of K together, so they meet each other's operands in the L2.
@@ -104,11 +104,9 @@ def work(schedule: Schedule, index: tl.tensor) -> Work:
     offset = tl.where(is_whole, 0, split_tile) * k_steps
     k_begin = tl.where(is_whole, 0, tl.maximum(begin - offset, 0))
     k_end = tl.where(is_whole, k_steps, tl.minimum(end - offset, k_steps))
-    tile = tl.where(
-        is_whole, tl.program_id(0) + index * schedule.blocks.value, schedule.whole_tiles + split_tile
-    )
+    tile = tl.where(is_whole, block + index * schedule.blocks.value, schedule.whole_tiles + split_tile)
     batch, row, col = _place(schedule.order, tile)
-    return Work(batch, row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile)
+    return Work(batch, row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile, block)
 
 
 @triton.jit
@@ -129,11 +127,11 @@ def is_split(schedule: Schedule, work: Work) -> tl.tensor:
 @triton.jit
 def share(schedule: Schedule, work: Work) -> Share:
     """For split work only."""
-    _, begin, _ = _assignment(schedule)
+    _, begin, _ = _assignment(schedule, work.block)
     tile = work.tile - schedule.whole_tiles
     start, units = tile * schedule.k_steps.value, schedule.units.value
     first_unit = divide((start + 1) * units - 1, schedule.split_steps)
     last_unit = divide((start + schedule.k_steps.value) * units - 1, schedule.split_steps)
     straddles = first_unit * schedule.split_steps.value < start * units
-    rank = last_unit - tl.program_id(0)
+    rank = last_unit - work.block
     return Share(tile, last_unit - first_unit + 1, rank, last_unit, straddles, begin >= start)

@@ -51,7 +51,7 @@ def key(launch: Launch) -> str:
         _source_hash(fn.__module__) if fn.__module__.startswith("estoc.") else fn.cache_key
         for fn in functions
     ]
-    options = (launch.target.sm, launch.warps, launch.stages, launch.registers)
+    options = (launch.target.sm, launch.warps, launch.stages, launch.registers, launch.cluster)
     parts = (sources, triton.__version__, launch.kernel, described, options)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 

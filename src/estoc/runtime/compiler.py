@@ -59,6 +59,11 @@ class _Parameter:
     multiple: int = 1
 
 
+def shared_layout(tensor: TensorMap) -> NVMMASharedLayout:
+    bits, spread = 8 * tensor.dtype.itemsize, [list(bit) for bit in tensor.spread]
+    return NVMMASharedLayout(tensor.swizzle_bytes, bits, len(tensor.block), cga_layout=spread)
+
+
 def signature(launch: Launch) -> tuple[Any, ...]:
     """The arguments with their run-time values taken out. Launches that agree on it share a binary."""
     position = 0
@@ -76,9 +81,8 @@ def signature(launch: Launch) -> tuple[Any, ...]:
                 return _Parameter("fp32")
             case TensorMap():
                 position += 2 * len(leaf.block)  # its shape and strides follow it
-                layout = NVMMASharedLayout(leaf.swizzle_bytes, 8 * leaf.dtype.itemsize, len(leaf.block))
-                descriptor = _Parameter(f"tensordesc<{TYPE_NAMES[leaf.dtype]}{list(leaf.block)},{layout!r}>")
-                return Tma(descriptor, first)
+                block = f"{TYPE_NAMES[leaf.dtype]}{list(leaf.cluster_block)}"
+                return Tma(_Parameter(f"tensordesc<{block},{shared_layout(leaf)!r}>"), first)
         position = first
         return leaf
 
@@ -121,6 +125,7 @@ def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
         {
             "arch": f"sm{launch.target.sm}",
             "num_warps": launch.warps,
+            "num_ctas": launch.cluster,
             "num_stages": launch.stages,
             "maxnreg": launch.registers,
             # Kernels ask for each fused multiply-add, so that rounding does not depend on the tile.

@@ -38,13 +38,13 @@ class Gpu:
         binary = cache.binary_for(launch)
         with setting_up(self.context):
             if binary.cubin not in self._functions:
-                self._functions[binary.cubin] = self._load(binary, launch.target)
+                self._functions[binary.cubin] = self._load(binary, launch.target, launch.cluster)
             return BoundLaunch(self, launch, binary, self._functions[binary.cubin])
 
     def counters(self) -> CounterSet:
         return self._counters.for_stream(_current_stream(self.index))
 
-    def _load(self, binary: Binary, target: Target) -> Any:
+    def _load(self, binary: Binary, target: Target, cluster: int) -> Any:
         image = binary.cubin if target.binary_runs_on(self.sm) else binary.ptx.encode() + b"\0"
         function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(image)), binary.name.encode()))
         attribute = cu.CUfunction_attribute
@@ -54,6 +54,9 @@ class Gpu:
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             check(cu.cuFuncSetAttribute(function, name, value))
+        if cluster > 8:
+            allow = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            check(cu.cuFuncSetAttribute(function, allow, 1))
         return function
 
 
@@ -133,12 +136,21 @@ class BoundLaunch:
 
 def _launch_config(launch: Launch, binary: Binary) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks * launch.cluster, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.resources.threads, 1, 1
     config.sharedMemBytes = binary.resources.shared_bytes
+    attributes = []
     if launch.dependent:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+        attributes.append(attribute)
+    if launch.cluster > 1:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(attribute)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config

@@ -46,7 +46,13 @@ class TensorMap:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; the last is 1
-    block: tuple[int, ...]
+    block: tuple[int, ...]  # what one block of a cluster holds
+    spread: tuple[tuple[int, ...], ...] = ()  # Gluon's cga_layout: how far each bit of its rank moves it
+
+    @property
+    def cluster_block(self) -> tuple[int, ...]:
+        """What the whole cluster moves at once, which is the shape that Gluon sees."""
+        return tuple(n << sum(bool(bit[axis]) for bit in self.spread) for axis, n in enumerate(self.block))
 
     @property
     def swizzle_bytes(self) -> int:
@@ -72,6 +78,7 @@ class Launch:
     stages: int = 1  # Triton's own software pipeline
     registers: int | None = None  # per thread, at entry
     dependent: bool = False  # may start before the previous kernel ends, so it must wait for that itself
+    cluster: int = 1  # with more, each of the `blocks` programs is a cluster of this many
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

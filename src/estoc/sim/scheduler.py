@@ -39,6 +39,7 @@ class Signal:
 class Block:
     def __init__(self, index: int) -> None:
         self.index = index
+        self.rank = 0
         self.roles: list[Role] = []
         self.allocations: list[Any] = []
 

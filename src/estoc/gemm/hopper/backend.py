@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from estoc.arch import Machine, Target
-from estoc.gemm import cost, epilogue, fixup, mapped, scheduler
+from estoc.gemm import cost, epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.hopper.kernel import Mainloop, Output, hopper_gemm
+from estoc.gemm.hopper.kernel import Mainloop, hopper_gemm
 from estoc.gemm.partition import Partition
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Int, Launch
@@ -80,7 +80,7 @@ class Hopper:
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         _, n, k = config.tile
-        rows, chunk_cols, out = _rows(config), _chunk_cols(config, problem), problem.out
+        rows, chunk_cols = _rows(config), _chunk_cols(config, problem)
         mainloop = Mainloop(
             a=mapped.argument(problem, problem.a, (rows, k)),
             b=tuple(mapped.argument(problem, problem.b, (width, k)) for width in _widths(n)),
@@ -94,19 +94,11 @@ class Hopper:
             sharers=_sharers(config),
             registers=232,
         )
-        by_tma = out.vectorised and config.tma_store
-        output = Output(
-            by_tma=by_tma,
-            matrix=by_tma and mapped.argument(problem, out, (rows, chunk_cols)),
-            fast_axis=out.fast_axis,
-            vector=out.vector if out.vectorised else 1,
-            chunk_cols=chunk_cols,
-            buffers=_buffers(config, problem),
-        )
+        writing = output.argument(problem, (rows, chunk_cols), _buffers(config, problem), config.tma_store)
         adding = fixup.argument(
             partition, problem.workspace_slot, _sharers(config), deterministic, registers=96
         )
-        args = (mainloop, output, scheduler.argument(partition), adding, epilogue.argument(problem))
+        args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
         registers = 168 if _consumers(config) == 2 or rows * n > 64 * 128 else 128
         return Launch(hopper_gemm, args, target, partition.blocks, registers=registers, dependent=True)
 

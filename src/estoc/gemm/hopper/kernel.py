@@ -15,7 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from estoc.device import channel, ptx, tiles
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
-from estoc.gemm import mapped, scheduler, strided
+from estoc.gemm import mapped, scheduler
+from estoc.gemm import output as outputs
 
 
 class Mainloop(NamedTuple):
@@ -32,15 +33,6 @@ class Mainloop(NamedTuple):
     registers: Any  # for each consumer thread
 
 
-class Output(NamedTuple):
-    by_tma: Any  # or else by threads
-    matrix: Any  # mapped, if by TMA
-    fast_axis: Any
-    vector: Any
-    chunk_cols: Any
-    buffers: Any  # for each consumer
-
-
 class Ring(NamedTuple):
     a: Any
     b: Any
@@ -51,7 +43,7 @@ class Ring(NamedTuple):
 @gluon.jit
 def hopper_gemm(
     mainloop: Mainloop,
-    output: Output,
+    output: outputs.Output,
     schedule: scheduler.Schedule,
     fixup: fixups.Fixup,
     epilogue: epilogues.Epilogue,
@@ -65,7 +57,7 @@ def hopper_gemm(
     ring = Ring(a, b, channel.allocate(mainloop.stages, mainloop.sharers), channel.barriers(2, 1))
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
 
-    first = _staging(mainloop, output, epilogue)
+    first = outputs.allocate(output, mainloop.rows, epilogue)
     if mainloop.consumers == 1:
         gl.warp_specialize(
             [
@@ -76,7 +68,7 @@ def hopper_gemm(
             [40],
         )
     else:
-        second = _staging(mainloop, output, epilogue)
+        second = outputs.allocate(output, mainloop.rows, epilogue)
         gl.warp_specialize(
             [
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
@@ -89,19 +81,10 @@ def hopper_gemm(
 
 
 @gluon.jit
-def _staging(mainloop: Mainloop, output: Output, epilogue: epilogues.Epilogue) -> gl.shared_memory_descriptor:
-    """One consumer's buffers for chunks on their way out, in the output's order."""
-    dtype: gl.constexpr = epilogue.out.base.dtype.element_ty
-    slow: gl.constexpr = mainloop.rows if output.fast_axis else output.chunk_cols
-    fast: gl.constexpr = output.chunk_cols if output.fast_axis else mainloop.rows
-    return gl.allocate_shared_memory(dtype, [output.buffers, slow, fast], tiles.swizzled([slow, fast], dtype))
-
-
-@gluon.jit
 def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring) -> None:
     """Keep the ring full for every K step that this block owns."""
-    count = scheduler.count(schedule)
-    work = scheduler.work(schedule, 0)
+    count = scheduler.count(schedule, gl.program_id(0))
+    work = scheduler.work(schedule, gl.program_id(0), 0)
     # The previous kernel may still be running. Nothing may be read yet, but the L2 can be warmed.
     for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.prefetch_steps)):
         _fetch(mainloop, work, k, ring, None)
@@ -112,7 +95,7 @@ def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring) -> No
             _fetch(mainloop, work, k, ring, step)
             step += 1
         if index + 1 < count:
-            work = scheduler.work(schedule, index + 1)
+            work = scheduler.work(schedule, gl.program_id(0), index + 1)
     ptx.let_next_kernel_start()
 
 
@@ -143,7 +126,7 @@ def _fetch(mainloop: Mainloop, work: scheduler.Work, k: gl.tensor, ring: Ring, s
 @gluon.jit
 def _consume(
     mainloop: Mainloop,
-    output: Output,
+    output: outputs.Output,
     schedule: scheduler.Schedule,
     fixup: fixups.Fixup,
     epilogue: epilogues.Epilogue,
@@ -154,17 +137,18 @@ def _consume(
     """Multiply this consumer's share of the block's work, and write it out."""
     role: gl.constexpr = consumer % mainloop.sharers
     takes_turns: gl.constexpr = mainloop.consumers > mainloop.sharers
+    layout: gl.constexpr = _accumulator_layout(output.chunk_cols)
     if output.by_tma:
         ptx.prefetch_map(output.matrix.tma.symbol)
     step = 0
-    for index in range(scheduler.count(schedule)):
-        work = scheduler.work(schedule, index)
+    for index in range(scheduler.count(schedule, gl.program_id(0))):
+        work = scheduler.work(schedule, gl.program_id(0), index)
         if not takes_turns or index % 2 == consumer:
             ptx.wait_for_previous_kernel()
             if takes_turns:
                 mbarrier.wait(ring.turns.index(consumer), (index // 2 + 1 - consumer) & 1)
             chunks = _multiply(mainloop, ring, step, work.k_end - work.k_begin, consumer, output.chunk_cols)
-            _finish(output, schedule, fixup, epilogue, work, staging, chunks, role)
+            outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, role)
         step += work.k_end - work.k_begin
     if output.by_tma:
         tma.store_wait(0)
@@ -214,74 +198,3 @@ def _multiply(
         chunks += tiles.column_chunks(done, chunk_cols, _accumulator_layout(chunk_cols))
     channel.release(ring.channel, first + steps - 1)
     return chunks
-
-
-@gluon.jit
-def _finish(
-    output: Output,
-    schedule: scheduler.Schedule,
-    fixup: fixups.Fixup,
-    epilogue: epilogues.Epilogue,
-    work: scheduler.Work,
-    staging: gl.shared_memory_descriptor,
-    chunks: gl.tuple,
-    role: gl.constexpr,
-) -> None:
-    rows, cols = tiles.indices(fixup.rows, output.chunk_cols, _accumulator_layout(output.chunk_cols))
-    whole = ~scheduler.is_split(schedule, work)
-    if not whole:
-        share = scheduler.share(schedule, work)
-        whole, slices = fixups.arrive(fixup, share, role, chunks, rows, cols)
-        if whole:
-            chunks = fixups.add_others(fixup, share, role, chunks, rows, cols)
-        else:
-            layout: gl.constexpr = gl.BlockedLayout([1, 4], [16, 2], [4, 1], [1, 0])
-            slice_rows, slice_cols = tiles.indices(fixup.rows, fixup.slice_cols, layout)
-            fixups.finish_slices(fixup, share, role, slices, epilogue, work, slice_rows, slice_cols)
-            chunks = [gl.zeros_like(chunk) for chunk in chunks]  # frees their registers for the slices
-    if whole:
-        top = work.row + role * fixup.rows
-        values = ()  # all of them first, so that the addends' loads overlap
-        for index in gl.static_range(len(chunks)):
-            left = work.col + index * output.chunk_cols
-            values += (epilogues.apply(epilogue, work.batch, top + rows, left + cols, chunks[index]),)
-        for index in gl.static_range(len(chunks)):
-            _write(
-                output,
-                epilogue,
-                staging,
-                index,
-                work.batch,
-                top,
-                work.col + index * output.chunk_cols,
-                values[index],
-            )
-
-
-@gluon.jit
-def _write(
-    output: Output,
-    epilogue: epilogues.Epilogue,
-    staging: gl.shared_memory_descriptor,
-    index: gl.constexpr,
-    batch: gl.tuple,
-    top: gl.tensor,
-    left: gl.tensor,
-    values: gl.tensor,
-) -> None:
-    """Pass a tile's chunk number `index` through shared memory, so that it leaves in whole lines."""
-    buffer = staging.index(index % output.buffers)
-    tile = mapped.view(buffer, output.fast_axis == 0)
-    if not output.by_tma:
-        tile.store(values)
-        layout: gl.constexpr = tiles.coalesced(values.shape, output.fast_axis, output.vector, 4)
-        rows, cols = tiles.indices(values.shape[0], values.shape[1], layout)
-        strided.store(epilogue.out, batch, top + rows, left + cols, tile.load(layout))
-    else:
-        if index == 0:
-            tma.store_wait(0)
-        elif index >= output.buffers:
-            tma.store_wait(output.buffers - 1)
-        tile.store(values)
-        hopper.fence_async_shared()
-        mapped.store(output.matrix, batch, top, left, buffer)

@@ -26,8 +26,8 @@ def portable_gemm(
         ptx.wait_for_previous_kernel()
         ptx.let_next_kernel_start()
     rows, cols = tl.arange(0, schedule.tile_m)[:, None], tl.arange(0, schedule.tile_n)[None, :]
-    for index in range(scheduler.count(schedule)):
-        work = scheduler.work(schedule, index)
+    for index in range(scheduler.count(schedule, tl.program_id(0))):
+        work = scheduler.work(schedule, tl.program_id(0), index)
         sums = _multiply(mainloop, work, work.row + rows, work.col + cols)
         whole = ~scheduler.is_split(schedule, work)
         if not whole:

@@ -25,6 +25,11 @@ def num_programs(axis: int) -> Tensor:
     return Tensor(1 if axis else current_role().grid.launch.blocks, INT32)
 
 
+@models(gl.num_ctas)
+def num_ctas() -> int:
+    return current_role().grid.launch.cluster
+
+
 @models(gl.num_warps)
 def num_warps() -> int:
     return current_role().warps

@@ -3,8 +3,10 @@
 from typing import Any
 
 from estoc.device import ptx
+from estoc.sim.formats import INT32
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
+from estoc.sim.tensor import Tensor
 from estoc.sim.translate import models
 
 
@@ -18,6 +20,13 @@ def wait_for_previous_kernel() -> None:
 @models(ptx.let_next_kernel_start)
 def let_next_kernel_start() -> None:
     current_role().require("pdl")
+
+
+@models(ptx.cluster_rank)
+def cluster_rank() -> Tensor:
+    role = current_role()
+    role.require("cluster")
+    return Tensor(role.block.rank, INT32)
 
 
 @models(ptx.prefetch_map)

@@ -1,0 +1,135 @@
+"""A tile's way out of a Gluon kernel: from sums in registers, by the fix-up and epilogue, to the output.
+
+In a cluster a tile is the rows of all its blocks, stacked in order of rank.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from estoc.device import tiles
+from estoc.gemm import epilogue as epilogues
+from estoc.gemm import fixup as fixups
+from estoc.gemm import mapped, scheduler, strided
+from estoc.gemm.problem import Problem
+
+
+class Output(NamedTuple):
+    by_tma: Any  # or else by threads
+    matrix: Any  # mapped, if by TMA
+    fast_axis: Any
+    vector: Any
+    chunk_cols: Any
+    buffers: Any  # for each consumer
+
+
+def argument(problem: Problem, chunk: tuple[int, int], buffers: int, by_tma: bool, blocks: int = 1) -> Output:
+    """`chunk` is what one of a cluster's `blocks` writes at a time."""
+    out = problem.out
+    by_tma = by_tma and out.vectorised
+    return Output(
+        by_tma=by_tma,
+        matrix=by_tma and mapped.argument(problem, out, chunk, tiles.stacked(blocks)),
+        fast_axis=out.fast_axis,
+        vector=out.vector if out.vectorised else 1,
+        chunk_cols=chunk[1],
+        buffers=buffers,
+    )
+
+
+@gluon.constexpr_function
+def _staging_layout(rows: int, cols: int, fast_axis: int, dtype: gl.dtype, blocks: int) -> Any:
+    order = 1 if fast_axis else -1
+    spread = [bit[::order] for bit in tiles.stacked(blocks)]
+    return tiles.swizzled([rows // blocks, cols][::order], dtype, spread)
+
+
+@gluon.jit
+def allocate(output: Output, rows: gl.constexpr, epilogue: epilogues.Epilogue) -> gl.shared_memory_descriptor:
+    """One consumer's buffers for chunks on their way out, in the output's order."""
+    dtype: gl.constexpr = epilogue.out.base.dtype.element_ty
+    slow: gl.constexpr = rows if output.fast_axis else output.chunk_cols
+    fast: gl.constexpr = output.chunk_cols if output.fast_axis else rows
+    layout: gl.constexpr = _staging_layout(rows, output.chunk_cols, output.fast_axis, dtype, gl.num_ctas())
+    return gl.allocate_shared_memory(dtype, [output.buffers, slow, fast], layout)
+
+
+@gluon.jit
+def finish(
+    output: Output,
+    schedule: scheduler.Schedule,
+    fixup: fixups.Fixup,
+    epilogue: epilogues.Epilogue,
+    work: scheduler.Work,
+    staging: gl.shared_memory_descriptor,
+    chunks: gl.tuple,
+    chunk_layout: gl.constexpr,
+    role: gl.constexpr,
+) -> None:
+    rows, cols = tiles.indices(fixup.rows, output.chunk_cols, chunk_layout)
+    whole = ~scheduler.is_split(schedule, work)
+    if not whole:
+        share = scheduler.share(schedule, work)
+        whole, slices = fixups.arrive(fixup, share, role, chunks, rows, cols)
+        if whole:
+            chunks = fixups.add_others(fixup, share, role, chunks, rows, cols)
+        else:
+            layout: gl.constexpr = tiles.coalesced([fixup.rows, 8], 1, 4, gl.num_warps(), gl.num_ctas())
+            slice_rows, slice_cols = tiles.indices(fixup.rows, fixup.slice_cols, layout)
+            fixups.finish_slices(fixup, share, role, slices, epilogue, work, slice_rows, slice_cols)
+            chunks = [gl.zeros_like(chunk) for chunk in chunks]  # frees their registers for the slices
+    if whole:
+        top = work.row + role * fixup.rows
+        values = ()  # all of them first, so that the addends' loads overlap
+        for index in gl.static_range(len(chunks)):
+            left = work.col + index * output.chunk_cols
+            values += (epilogues.apply(epilogue, work.batch, top + rows, left + cols, chunks[index]),)
+        for index in gl.static_range(len(chunks)):
+            _write(
+                output,
+                epilogue,
+                staging,
+                index,
+                work.batch,
+                top,
+                work.col + index * output.chunk_cols,
+                values[index],
+            )
+
+
+@gluon.jit
+def _write(
+    output: Output,
+    epilogue: epilogues.Epilogue,
+    staging: gl.shared_memory_descriptor,
+    index: gl.constexpr,
+    batch: gl.tuple,
+    top: gl.tensor,
+    left: gl.tensor,
+    values: gl.tensor,
+) -> None:
+    """Pass a tile's chunk number `index` through shared memory, so that it leaves in whole lines."""
+    buffer = staging.index(index % output.buffers)
+    tile = mapped.view(buffer, output.fast_axis == 0)
+    if not output.by_tma:
+        tile.store(values)
+        layout: gl.constexpr = tiles.coalesced(
+            [tile.shape[0] // gl.num_ctas(), tile.shape[1]],
+            output.fast_axis,
+            output.vector,
+            gl.num_warps(),
+            gl.num_ctas(),
+        )
+        rows, cols = tiles.indices(tile.shape[0], tile.shape[1], layout)
+        strided.store(epilogue.out, batch, top + rows, left + cols, tile.load(layout))
+    else:
+        if index == 0:
+            tma.store_wait(0)
+        elif index >= output.buffers:
+            tma.store_wait(output.buffers - 1)
+        tile.store(values)
+        hopper.fence_async_shared()
+        mapped.store(output.matrix, batch, top, left, buffer)
