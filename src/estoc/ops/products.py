@@ -11,7 +11,7 @@ from estoc.errors import ArgumentError
 from estoc.ops import call, lowering
 from estoc.ops.lowering import Form
 
-_MATMUL = Form(("a", "b"))
+MATMUL = Form(("a", "b"))
 _ADDMM = Form(("a", "b", "c"), matrices_only=True)
 _LINEAR = {
     (bias, residual): Form(("x", "weight", *["bias"] * bias, *["residual"] * residual), transposed=True)
@@ -24,7 +24,7 @@ def matmul(
     a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:
     """a @ b, with torch.matmul's broadcasting. Sums are float32, and are rounded once to `out_dtype`."""
-    return _product(_MATMUL, (a, b), (1,), out, out_dtype, options)
+    return _product(MATMUL, (a, b), (1,), out, out_dtype, options)
 
 
 def addmm(
@@ -114,7 +114,7 @@ class _Product(torch.autograd.Function):
         rows = lowering.like_matrices(grad.to(a.dtype), a, b)
 
         def times(first: Tensor, second: Tensor) -> Tensor:
-            return _product(_MATMUL, (first, second), ctx.floats[:1], None, None, ctx.options)
+            return _product(MATMUL, (first, second), ctx.floats[:1], None, None, ctx.options)
 
         grad_a = times(rows, right.mT.conj()).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
         grad_b = None

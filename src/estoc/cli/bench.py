@@ -1,0 +1,56 @@
+"""`estoc bench`: race estoc against its peers on this GPU."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from estoc.cli import flags
+from estoc.errors import ArgumentError, UnsupportedError
+
+
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(help="Suites to run. By default, all.")] = None,
+    seed: Annotated[int, typer.Option(help="Draws the shapes and the data.")] = 0,
+    count: Annotated[int | None, typer.Option(min=1, help="Cases in each suite.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed replays of each rival.")] = 7,
+    every_case: Annotated[bool, typer.Option("--details", help="Print each case too.")] = False,
+    json: Annotated[Path | None, typer.Option(help="Write every figure to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the ratios in this file.")] = None,
+) -> None:
+    """Time estoc beside its peers on seeded shapes, and check every timed output. Needs a GPU."""
+    flags.check_output("json", json)
+    flags.check_output("plot", plot, chart=True)
+
+    import rich
+    import torch
+    from rich.progress import track
+
+    from estoc.bench import gemm, harness
+    from estoc.runtime import executor
+
+    known = {**gemm.SUITES}
+    names = [name for given in suites or known for name in given.lower().replace(",", " ").split()]
+    for name in set(names) - known.keys():
+        raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(known)}")
+    if not (torch.cuda.is_available() and executor.for_device(torch.device("cuda"))):
+        raise UnsupportedError(
+            "benchmarks need a GPU of sm_80 or later", "`estoc explain`, which predicts times"
+        )
+
+    torch.manual_seed(seed)
+    gpu = torch.cuda.get_device_name()
+    cases = [(name, case) for name in dict.fromkeys(names) for case in known[name](seed, count)]
+    results = [harness.measure(name, case, rounds) for name, case in track(cases, gpu)]
+    if every_case:
+        rich.print(harness.details(results))
+    rich.print(harness.summary(results))
+    if json:
+        harness.write_json(results, gpu, seed, json)
+    if plot:
+        harness.write_chart(results, gpu, plot)
+    for result in results:
+        if result.wrong:
+            print(f"{result.label}: the output of {' and '.join(result.wrong)} is outside the tolerance")
+    if any(harness.OURS in result.wrong for result in results):
+        raise typer.Exit(1)

@@ -1,0 +1,79 @@
+"""`estoc explain`: the builder's choice, and a picture of each decomposition."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from estoc.cli import flags
+
+if TYPE_CHECKING:
+    from estoc.ops.explain import Explanation
+
+
+def explain(
+    m: flags.M = 256,
+    n: flags.N = 256,
+    k: flags.K = 16384,
+    decomposition: flags.Decomposition = "Heuristic",
+    splits: flags.Splits = 1,
+    dtype: flags.Dtype = "f16",
+    out_dtype: flags.OutDtype = "f32",
+    layout: flags.Layout = "TNN",
+    arch: flags.Arch = None,
+    backend: flags.Backend = None,
+    tile: flags.Tile = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw each SM's work under each decomposition.")] = None,
+) -> None:
+    """Show which kernel a product gets, its predicted time, and what was passed over. Needs no GPU."""
+    options = flags.options(decomposition, splits, "Deterministic", backend, tile)
+    flags.check_output("plot", plot, chart=True)
+
+    import torch
+
+    import estoc
+    from estoc.ops import samples
+    from estoc.runtime import executor
+
+    types = [samples.read_dtype("--dtype", dtype)] * 2 + [samples.read_dtype("--out-dtype", out_dtype)]
+    a, b, out = samples.product((m, n, k), samples.read_layout(layout), tuple(types), "meta")
+    with flags.running_on(arch) as device:
+        runner = executor.for_device(torch.device(device))
+    assert runner is not None
+    with executor.using("meta", runner):
+        report = estoc.explain(estoc.matmul, a, b, out=out, **options)
+        print(report)
+        if plot and not isinstance(report, str):
+            fixed = report.choice.config.options()
+            ways = [
+                {"decomposition": "data_parallel"},
+                {"decomposition": "split_k", "splits": options["splits"]},
+                {"decomposition": "stream_k"},
+            ]
+            _draw([estoc.explain(estoc.matmul, a, b, out=out, **fixed, **way) for way in ways], plot)
+            print(f"Wrote {plot}")
+
+
+def _draw(reports: list["Explanation"], path: Path) -> None:
+    from matplotlib import colormaps
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+
+    from estoc.cli import trace
+
+    figure = Figure(figsize=(15, 6), layout="constrained")
+    figure.suptitle(f"{reports[0].problem}: {reports[0].choice.config}. Each colour is an output tile.")
+    for axes, report in zip(figure.subplots(1, 3, sharex=True, sharey=True), reports, strict=True):
+        shares = report.choice.partition
+        busy, boxes, colours = [0] * shares.resident, [], []
+        for pieces in trace.assignments(shares):
+            sm = busy.index(min(busy))  # a block that does not fit at first takes the earliest free place
+            for piece in pieces:
+                start, busy[sm] = busy[sm], busy[sm] + piece.k_end - piece.k_begin
+                boxes.append([(start, sm), (busy[sm], sm), (busy[sm], sm + 1), (start, sm + 1)])
+                colours.append(colormaps["tab20"](piece.tile % 20))
+        axes.add_collection(PolyCollection(boxes, facecolors=colours, edgecolors="white", linewidths=0.3))
+        axes.autoscale()
+        axes.set(xlabel="K steps", ylabel="SM", ylim=(shares.resident, 0))
+        axes.set_title(f"{shares}\npredicted {report.choice.microseconds:.1f} us", fontsize=10)
+    figure.savefig(path)
