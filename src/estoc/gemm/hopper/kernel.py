@@ -83,19 +83,17 @@ def hopper_gemm(
 @gluon.jit
 def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring) -> None:
     """Keep the ring full for every K step that this block owns."""
-    count = scheduler.count(schedule, gl.program_id(0))
-    work = scheduler.work(schedule, gl.program_id(0), 0)
-    # The previous kernel may still be running. Nothing may be read yet, but the L2 can be warmed.
-    for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.prefetch_steps)):
-        _fetch(mainloop, work, k, ring, None)
-    ptx.wait_for_previous_kernel()
     step = 0
-    for index in range(count):
+    for index in range(scheduler.count(schedule, gl.program_id(0))):
+        work = scheduler.work(schedule, gl.program_id(0), index)
+        if index == 0:
+            # The previous kernel may still be running. Nothing may be read yet, but the L2 can be warmed.
+            for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.prefetch_steps)):
+                _fetch(mainloop, work, k, ring, None)
+            ptx.wait_for_previous_kernel()
         for k in range(work.k_begin, work.k_end):
             _fetch(mainloop, work, k, ring, step)
             step += 1
-        if index + 1 < count:
-            work = scheduler.work(schedule, gl.program_id(0), index + 1)
     ptx.let_next_kernel_start()
 
 
