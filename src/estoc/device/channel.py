@@ -72,3 +72,9 @@ def wait(channel: Channel, step: gl.tensor) -> None:
 def release(channel: Channel, step: gl.tensor, pred: gl.tensor = True) -> None:
     """Consumer: hand the stage back. Every MMA that reads it must have finished."""
     mbarrier.arrive(channel.empty.index(stage(channel, step)), pred=pred)
+
+
+@gluon.jit
+def publish(channel: Channel, step: gl.tensor) -> None:
+    """Producer: hand over a stage that its own threads have filled, after `wait_until_free`."""
+    mbarrier.arrive(channel.full.index(stage(channel, step)))

@@ -29,7 +29,8 @@ def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision
     if a.format is not b.format and not (a.format.size == b.format.size == 1):
         raise SimulationError("invalid", f"cannot multiply {a.format} by {b.format}")
     left, right = a.data, b.data
-    if a.format is FP32 and precision != "ieee":
+    # Six products of bfloat16 thirds leave out less than float32's own rounding.
+    if a.format is FP32 and precision not in ("ieee", "bf16x6"):
         if precision not in (None, "tf32"):
             raise SimulationError("unsupported", f"precision {precision!r} has no model")
         # TF32 ignores the low 13 bits.
