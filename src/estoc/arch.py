@@ -22,6 +22,13 @@ class Chip:
     tflops: int  # dense 16-bit, FP32 accumulation
     gbytes_per_s: int
 
+    @property
+    def largest_cluster(self) -> int:
+        """A cluster must lie within one group of SMs, and Thor's groups are small."""
+        if "cluster" not in self.features:
+            return 1
+        return 4 if "tegra" in self.features else 16 if "multicast" in self.features else 8
+
 
 def _chip(sm: int, products: str, features: str, shared_kib: int, *typical: int) -> Chip:
     return Chip(sm, products, frozenset(features.split()), shared_kib * KIB, *typical)
@@ -48,6 +55,9 @@ CHIPS = {
 
 # CUDA 12 calls Thor 10.1; CUDA 13 calls it 11.0.
 _RENAMED = {101: 110}
+
+# Chips that not every supported Triton can build for, with the first version that can.
+_NEEDS_TRITON = {110: (3, 7)}
 
 # Instructions that a plain build may not use, with the suffixes that unlock them.
 _NEEDS_SUFFIX = {"wgmma": "a", "tcgen05_int8": "a", "tcgen05": "af", "block_scale": "af"}
@@ -98,6 +108,17 @@ class Target:
         """Whether it runs there at all. Only plain PTX carries over to later generations."""
         return self.binary_runs_on(sm) or (self.ptx and not self.suffix and sm >= self.sm)
 
+    @property
+    def buildable(self) -> bool:
+        """Whether the installed Triton can compile for it."""
+        return self.sm not in _NEEDS_TRITON or triton_version() >= _NEEDS_TRITON[self.sm]
+
+    def check_buildable(self) -> None:
+        if not self.buildable:
+            needed = ".".join(map(str, _NEEDS_TRITON[self.sm]))
+            nearest = f"{FORWARD_TARGET}, which that GPU's driver compiles"
+            raise UnsupportedError(f"building for {self} needs Triton {needed} or later", nearest)
+
     def builds(self) -> tuple["Target", ...]:
         """The builds that this name stands for. From sm_90 on, Triton emits only `a` targets."""
         if self.suffix == "f":
@@ -120,20 +141,31 @@ class Machine:
     target: Target
     sms: int
     l2_bytes: int
+    real: bool = True
 
     @staticmethod
     def typical(target: Target) -> "Machine":
         chip = target.chip
-        return Machine(chip.products.split(",")[0], target, chip.sms, chip.l2_mib * KIB * KIB)
+        return Machine(chip.products.split(",")[0], target, chip.sms, chip.l2_mib * KIB * KIB, real=False)
 
 
-def parse(name: str) -> Target:
-    """Read one target: `sm_90a`, `90a`, `9.0a`, `8.6+PTX`, `100f`."""
+def triton_version() -> tuple[int, ...]:
+    import triton  # which `import estoc` should not wait for
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+def _read(name: str) -> tuple[int, re.Match[str]]:
     match = _SPELLING.fullmatch(name.strip().lower())
     if not match:
         raise ArgumentError(f"arch: cannot read {name!r}; write it like sm_90a, 90a, 9.0 or 8.6+PTX")
     sm = int(match[1] + match[2])
-    sm = _RENAMED.get(sm, sm)
+    return _RENAMED.get(sm, sm), match
+
+
+def parse(name: str) -> Target:
+    """Read one target: `sm_90a`, `90a`, `9.0a`, `8.6+PTX`, `100f`."""
+    sm, match = _read(name)
     if sm not in CHIPS:
         nearest = max((known for known in CHIPS if known < sm), default=min(CHIPS))
         known = ", ".join(map(str, CHIPS))
@@ -144,13 +176,27 @@ def parse(name: str) -> Target:
     return Target(sm, suffix, bool(match[4]))
 
 
-def parse_list(names: str) -> tuple[Target, ...]:
-    """The builds for a list in the spelling of TORCH_CUDA_ARCH_LIST or CUTLASS_NVCC_ARCHS."""
+def _entries(names: str) -> list[str]:
     entries = re.findall(r"[^;,\s\"']+", names)
     if not entries:
         raise ArgumentError("arch: the list is empty")
-    spelled = (name for entry in entries for name in _TORCH_NAMES.get(entry.lower(), entry).split(";"))
-    return tuple(dict.fromkeys(build for name in spelled for build in parse(name).builds()))
+    return [name for entry in entries for name in _TORCH_NAMES.get(entry.lower(), entry).split(";")]
+
+
+def parse_list(names: str) -> tuple[Target, ...]:
+    """The builds for a list in the spelling of TORCH_CUDA_ARCH_LIST or CUTLASS_NVCC_ARCHS."""
+    return tuple(dict.fromkeys(build for name in _entries(names) for build in parse(name).builds()))
+
+
+def serving(names: str) -> dict[str, tuple[Target, ...]]:
+    """For each entry of such a list, the builds that its GPUs will run. Those before sm_80 run none."""
+    found = {}
+    for name in _entries(names):
+        sm, _ = _read(name)
+        wanted = parse(name).builds() if sm in CHIPS else (Target(sm),)
+        builds = (build if build.ptx else for_device(build.sm) for build in wanted)
+        found[name] = tuple(dict.fromkeys(filter(None, builds)))
+    return found
 
 
 def resolve(name: "str | Target") -> Target:
@@ -159,8 +205,8 @@ def resolve(name: "str | Target") -> Target:
 
 
 def for_device(sm: int) -> Target | None:
-    """The build that serves a device, or None before sm_80."""
+    """The build that serves a device, or None before sm_80. It is PTX if we or Triton lack that chip."""
     sm = _RENAMED.get(sm, sm)
-    if sm in CHIPS:
+    if sm in CHIPS and Target(sm).buildable:
         return resolve(Target(sm))
     return next((plain for plain in (FORWARD_TARGET, Target(86, ptx=True)) if plain.runs_on(sm)), None)

@@ -5,6 +5,7 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from estoc.runtime.launch import Launch
@@ -36,12 +37,44 @@ class Signal:
         self.sleepers.clear()
 
 
-class Block:
-    def __init__(self, index: int) -> None:
+class Meeting(Signal):
+    """The same role of every block in a cluster comes together."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.absent = blocks
+        self.clock = Clock()
+        self.value: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.absent} more blocks of its cluster"
+
+
+class Cluster:
+    """One program. Without clusters it is a single block."""
+
+    def __init__(self, index: int, size: int) -> None:
         self.index = index
-        self.rank = 0
+        self.blocks = [Block(self, rank) for rank in range(size)]
+        self.meetings: dict[int, Meeting] = {}  # by the number of the role
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int) -> None:
+        self.cluster = cluster
+        self.index = cluster.index
+        self.rank = rank
         self.roles: list[Role] = []
         self.allocations: list[Any] = []
+        self.paired = False  # whether two SMs share each MMA
+        self.refused = False  # whether it has seen that launch control cancelled nothing
+
+    def __str__(self) -> str:
+        return f"block {self.index}" + (f".{self.rank}" if len(self.cluster.blocks) > 1 else "")
+
+    def alike(self, bits: int) -> list["Block"]:
+        """The blocks whose ranks differ from this one's only in `bits`. The first of them leads."""
+        return [block for block in self.cluster.blocks if not (block.rank ^ self.rank) & ~bits]
 
 
 class Role(Timeline):
@@ -50,7 +83,8 @@ class Role(Timeline):
     def __init__(self, grid: "Grid", block: Block, function: Any, args: Any, warps: int) -> None:
         self.grid = grid
         self.block = block
-        self.name = f"block {block.index}, role {len(block.roles)} ({function.__name__})"
+        self.number = len(block.roles)
+        self.name = f"{block}, role {self.number} ({function.__name__})"
         self.warps = warps
         self.steps = call(function, *args)
         self.result: Any = None
@@ -60,6 +94,8 @@ class Role(Timeline):
         # A tile in global memory is touched by all of the role's threads, while one thread signals for it.
         # So those accesses have a timeline of their own, which moves on only when the threads meet.
         self.threads = Timeline()
+        self.tensor_core = Timeline()  # counts the tcgen05 MMAs, of which only a commit brings news
+        self.mmas = 0
         self.clock = Clock({self: 1})
         self.may_touch_global = not grid.launch.dependent
         self.in_flight: defaultdict[str, deque[Access]] = defaultdict(deque)
@@ -89,6 +125,23 @@ class Role(Timeline):
         into.join(self.clock)
         self.clock[self] += 1
 
+    def meet(self, value: Any = None, orders: bool = True) -> Steps:
+        """Wait for this role in the cluster's other blocks, and return the first block's `value`."""
+        cluster = self.block.cluster
+        meeting = cluster.meetings.setdefault(self.number, Meeting(len(cluster.blocks)))
+        if orders:
+            self.gather_threads()
+            self.release(meeting.clock)
+        if not self.block.rank:
+            meeting.value = value
+        meeting.absent -= 1
+        if meeting.absent:
+            yield meeting
+        else:
+            cluster.meetings.pop(self.number).wake()
+        self.clock.join(meeting.clock)
+        return meeting.value
+
     def require(self, feature: str) -> None:
         target = self.grid.launch.target
         if not target.has(feature):
@@ -102,6 +155,7 @@ class Grid:
         self.launch = launch
         self.memories = memories
         self.ready: list[Role] = []
+        self.cancellations = 0
         self._args = args
         self._resident = resident
         self._rng = rng
@@ -114,9 +168,16 @@ class Grid:
         """Call `complete` at some random later moment."""
         self._background.append((current_role(), complete))
 
+    def cancel(self) -> int:
+        """Withdraw a program that has not started, or give -1. The GPU may refuse while some are left."""
+        if not self._unstarted or self._rng.random() < 0.1:
+            return -1
+        self.cancellations += 1
+        return self._unstarted.pop()
+
     def run(self) -> None:
-        for _ in range(self._resident):
-            self._start_block()
+        for _ in range(max(1, self._resident // self.launch.cluster)):
+            self._start_program()
         ready, background, chance = self.ready, self._background, self._rng.random
         # Launches differ in how fast copies are beside warps, and in how far one role may run ahead.
         copy_speed = self._rng.choice((0.02, 0.2, 1.0))
@@ -165,21 +226,22 @@ class Grid:
             request.sleepers.append(role)
         else:
             self.ready.append(role)
-        return first is POLLED
+        return first is POLLED or isinstance(first, Meeting)  # a cluster meets around each poll
 
-    def _start_block(self) -> None:
+    def _start_program(self) -> None:
         if self._unstarted:
-            block = Block(self._unstarted.pop())
-            self._blocks.append(block)
-            role = Role(self, block, self.launch.kernel, self._args, self.launch.warps)
-            role.on_end = lambda: self._end_block(block)
+            for block in Cluster(self._unstarted.pop(), self.launch.cluster).blocks:
+                self._blocks.append(block)
+                role = Role(self, block, self.launch.kernel, self._args, self.launch.warps)
+                role.on_end = partial(self._end_block, block)
 
     def _end_block(self, block: Block) -> None:
         for allocation in block.allocations:
             allocation.free(block.roles[0])
         block.allocations.clear()
         self._blocks.remove(block)
-        self._start_block()
+        if all(other.roles[0].done for other in block.cluster.blocks):
+            self._start_program()
 
     def _describe_deadlock(self) -> str:
         # Blocks tend to be stuck alike, so each place is quoted once.

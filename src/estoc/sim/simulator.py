@@ -38,6 +38,7 @@ class Simulator:
         self.machine = dataclasses.replace(typical, name=f"simulated {typical.name}", sms=sms or typical.sms)
         self.resident = resident or self.machine.sms
         self.launches = 0
+        self.cancellations = 0  # programs that others took over by launch control
         self._rng = random.Random(seed)
         self._counters = torch.zeros(executor.COUNTERS, dtype=torch.int32, device="cpu")
 
@@ -50,11 +51,15 @@ class Simulator:
     def _run(self, launch: Launch, tensors: Sequence[Any], floats: Sequence[float]) -> None:
         if launch.blocks < 1:
             raise SimulationError("invalid", f"{launch.kernel.__name__} is launched with no blocks")
+        if launch.cluster > launch.target.chip.largest_cluster or launch.cluster.bit_count() != 1:
+            raise SimulationError("invalid", f"{launch.target} has no clusters of {launch.cluster} blocks")
         self.launches += 1
         counters = self._counters.numpy()
         try:
             with np.errstate(all="ignore"):
-                Grid(launch, *_bind(launch, tensors, floats), self.resident, self._rng).run()
+                grid = Grid(launch, *_bind(launch, tensors, floats), self.resident, self._rng)
+                grid.run()
+            self.cancellations += grid.cancellations
             if counters.any():
                 index = counters.nonzero()[0][0]
                 message = f"{launch.kernel.__name__} left counter {index} at {counters[index]}, not zero"

@@ -41,8 +41,10 @@ def warp_specialize(functions_and_args: Any, worker_num_warps: Any, worker_num_r
 
 
 @models(compat.barrier, tl.debug_barrier)
-def barrier() -> None:
+def barrier(*, cluster: bool = False) -> Steps:
     current_role().gather_threads()
+    if cluster:
+        yield from current_role().meet()
 
 
 @models(range, tl.range)

@@ -1,5 +1,6 @@
 """Loads, stores and atomics on global memory, and the allocation and fencing of shared memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,8 +56,8 @@ def store(
     pointer: Pointers, value: Any, mask: Any = None, *, cache_modifier: str = "", eviction_policy: str = ""
 ) -> None:
     role, lanes = current_role(), Lanes("store", pointer, mask, value)
-    if lanes.empty:
-        return
+    if lanes.empty or (role.block.rank and role.grid.launch.cluster > 1 and not lanes.shape):
+        return  # a cluster's first block stores its scalars
     memory, format = lanes.memory, lanes.format
     memory.write(role, lanes.elements, _access(role, "store", lanes.shape))
     lanes.bits[lanes.offsets] = lanes.pick(format.encode(convert(value, format).data))
@@ -90,7 +91,28 @@ def _atomic(combine: Callable[[Any, Any], Any]) -> Callable[..., Steps]:
         yield POLLED if (bits[offsets] == before).all() else None
         return lanes.spread(before)
 
-    return model
+    return functools.partial(_once_per_cluster, model)
+
+
+def _once_per_cluster(
+    atomic: Callable[..., Steps],
+    pointer: Pointers,
+    val: Any,
+    mask: Any = None,
+    sem: Any = None,
+    scope: Any = None,
+) -> Steps:
+    """The first block makes it for all. Triton has them meet before a release, and to share the result."""
+    role, value = current_role(), None
+    if role.grid.launch.cluster == 1:
+        return (yield from atomic(pointer, val, mask, sem, scope))
+    if pointer.shape:
+        raise SimulationError("unsupported", "in a cluster, only scalar atomics have a model")
+    if sem not in ("relaxed", "acquire"):
+        yield from role.meet()
+    if not role.block.rank:
+        value = yield from atomic(pointer, val, mask, sem, scope)
+    return (yield from role.meet(value, orders=sem not in ("relaxed", "release")))
 
 
 models(tl.atomic_add)(_atomic(np.add))

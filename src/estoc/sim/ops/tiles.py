@@ -1,4 +1,7 @@
-"""Making, rearranging and reducing register tiles, and elementwise functions. Layouts are ignored."""
+"""Making, rearranging and reducing register tiles, and elementwise functions.
+
+A layout says only which part of a tile each block of a cluster holds.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,18 +15,23 @@ from triton.experimental.gluon import language as gl
 from estoc.sim.formats import BF16, BOOL, FP32, INT32, UINT32, format_of, promote
 from estoc.sim.pointers import Pointers
 from estoc.sim.report import SimulationError
+from estoc.sim.scheduler import current_role
+from estoc.sim.spread import Spread
 from estoc.sim.tensor import Tensor, common_format, convert, to_tensor
 from estoc.sim.translate import models, resolve
 
 
 @models(tl.arange, gl.arange)
 def arange(start: int, end: int, layout: Any = None) -> Tensor:
-    return Tensor(np.arange(start, end, dtype=np.int32), INT32)
+    spread = Spread.of(layout, 1)
+    (length,) = spread.part_shape([end - start])
+    start += spread.corner(current_role().block.rank, [length])[0]
+    return Tensor(np.arange(start, start + length, dtype=np.int32), INT32)
 
 
 @models(tl.full, gl.full)
 def full(shape: Any, value: Any, dtype: Any, layout: Any = None) -> Tensor:
-    return convert(value, format_of(dtype)).broadcast_to(shape)
+    return convert(value, format_of(dtype)).broadcast_to(Spread.of(layout, len(shape)).part_shape(shape))
 
 
 @models(gl.convert_layout, gl.set_auto_layout)

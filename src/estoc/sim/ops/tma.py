@@ -1,18 +1,19 @@
 """The copy engine (TMA): boxes move between global and shared memory in the background."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from estoc.device import compat
+from estoc.runtime.compiler import shared_layout
 from estoc.runtime.launch import TensorMap
 from estoc.sim.formats import INT32, INT64
 from estoc.sim.global_memory import Memory, extent
-from estoc.sim.ops.mbarrier import barrier_at
+from estoc.sim.ops.mbarrier import Barrier, barrier_at, in_leader
 from estoc.sim.ordering import Access, Timeline
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
@@ -55,18 +56,18 @@ class Descriptor:
         self.memory = memory
         self.bits = as_strided(memory.bits, map.shape, [stride * size for stride in map.strides])
         self.dtype = memory.format.dtype
-        self.layout = gl.NVMMASharedLayout(map.swizzle_bytes, 8 * size, len(map.block))
-        self.block_shape = map.block
-        self.block_type = TileType(self.dtype, map.block, self.layout)
+        self.layout = shared_layout(map)
+        self.block_shape = map.cluster_block
+        self.block_type = TileType(self.dtype, self.block_shape, self.layout)
         self.shape = tuple(Tensor(n, INT32) for n in map.shape)
         self.strides = tuple(Tensor(stride, INT64) for stride in map.strides)
 
     def clip(self, what: str, coord: Any, shared: Shared) -> tuple[Slices, Slices]:
-        """Where the box at `coord` meets the tensor, as slices of the tensor and of the box."""
+        """Where this block's part of the box at `coord` meets the tensor, as slices of both."""
         role, map = current_role(), self.map
         role.require("tma")
         self.memory.admit(role, what)
-        if shared.numel != math.prod(map.block) or shared.format.size != self.memory.format.size:
+        if shared.bits.size != math.prod(map.block) or shared.format.size != self.memory.format.size:
             message = (
                 f"a box of {self.dtype}{list(map.block)} does not fit {shared.dtype}{list(shared.shape)}"
             )
@@ -75,14 +76,19 @@ class Descriptor:
             raise SimulationError(
                 "invalid", f"a {what} takes {len(map.block)} 32-bit coordinates, not {coord}"
             )
-        if int(coord[-1]) * shared.format.size % 16:
-            message = f"the last coordinate of a {what}, {int(coord[-1])}, is not a multiple of 16 bytes"
+        if shared.spread != map.spread:
+            raise SimulationError("invalid", f"a box spread as {map.spread} does not fit {shared.spread}")
+        corner = shared.spread.corner(role.block.rank, map.block)
+        coord = [int(each) + offset for each, offset in zip(coord, corner, strict=True)]
+        if what == "TMA store" and min(coord) < 0:
+            raise SimulationError("out of bounds", f"a {what} may not start at negative coordinates: {coord}")
+        if coord[-1] * shared.format.size % 16:
+            message = f"the last coordinate of a {what}, {coord[-1]}, is not a multiple of 16 bytes"
             raise SimulationError("broken promise", message)
         if shared.region.start % 128:
             raise SimulationError("broken promise", f"a {what} needs shared memory aligned to 128 bytes")
         in_tensor, in_box = [], []
-        for each, length, size in zip(coord, map.block, map.shape, strict=True):
-            at = int(each)
+        for at, length, size in zip(coord, map.block, map.shape, strict=True):
             start = max(at, 0)
             stop = max(start, min(at + length, size))
             in_tensor.append(slice(start, stop))
@@ -95,39 +101,51 @@ class Descriptor:
 
 
 @models(compat.tma_load)
-def load(tensor_desc: Descriptor, coord: Any, barrier: Shared, result: Shared, pred: Any = True) -> None:
-    if not pred:
+def load(
+    tensor_desc: Descriptor,
+    coord: Any,
+    barrier: Shared,
+    result: Shared,
+    pred: Any = True,
+    multicast: bool = False,
+) -> None:
+    role, alike = current_role(), result.spread.alike if multicast else 0
+    if multicast:
+        role.require("multicast")
+    if not pred or role.block.rank & alike:  # the first block of a multicast loads for all
         return
-    role = current_role()
+    if barrier.spread.alike & ~int(role.block.paired):
+        raise SimulationError("invalid", "a TMA load signals a barrier in the block it fills, or in its pair")
     in_tensor, in_box = tensor_desc.clip("TMA load", coord, result)
     if tensor_desc.memory.written:
         tensor_desc.memory.follow_writes(role, "TMA load", tensor_desc.offsets(in_tensor))
-    signal = barrier_at(barrier)
-    access = role.start("TMA load")
-    result.write(access)
 
-    def land() -> None:
-        box = np.zeros(tensor_desc.block_shape, tensor_desc.bits.dtype)
+    def land(buffer: Shared, signal: Barrier, access: Access) -> None:
+        box = np.zeros(tensor_desc.map.block, tensor_desc.bits.dtype)
         box[in_box] = tensor_desc.bits[in_tensor]
-        result.bits[...] = box.view(result.bits.dtype).reshape(result.shape)
+        buffer.bits[...] = box.view(buffer.bits.dtype).reshape(buffer.bits.shape)
         signal.deliver(access, box.nbytes)  # zero fill counts too
 
-    role.grid.later(land)
+    for block in role.block.alike(alike):
+        buffer, signal = result.within(block), barrier_at(in_leader(barrier.within(block)))
+        access = role.start("TMA load")
+        buffer.write(access)
+        role.grid.later(partial(land, buffer, signal, access))
 
 
 @models(compat.tma_store)
 def store(tensor_desc: Descriptor, coord: Any, src: Shared) -> None:
     role = current_role()
+    if role.block.rank & src.spread.alike:
+        return
     in_tensor, in_box = tensor_desc.clip("TMA store", coord, src)
-    if min(map(int, coord)) < 0:
-        raise SimulationError("out of bounds", f"a TMA store may not start at negative coordinates: {coord}")
     access = role.start("TMA store")
     src.read(access)
     role.in_flight["TMA store"].append(access)
     # `store_wait` says only that the source is free. Nothing in this launch can wait for the write itself.
     write = Access("TMA store", role.name, Timeline())
     tensor_desc.memory.write(role, tensor_desc.offsets(in_tensor), write)
-    box = src.bits.copy().view(tensor_desc.bits.dtype).reshape(tensor_desc.block_shape)
+    box = src.bits.copy().view(tensor_desc.bits.dtype).reshape(tensor_desc.map.block)
 
     def land() -> None:
         tensor_desc.bits[in_tensor] = box[in_box]
