@@ -7,16 +7,18 @@ from itertools import product
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
 from estoc.gemm import align, cost, partition
+from estoc.gemm.blackwell.backend import Blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper.backend import Hopper
 from estoc.gemm.options import Options
 from estoc.gemm.partition import Grid, Partition
 from estoc.gemm.portable.backend import Portable
 from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
+from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
 
 # In order of preference. The last serves every target.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Portable())}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Blackwell(), Portable())}
 
 
 @dataclass(frozen=True)
@@ -52,30 +54,43 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     ):
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
-    backend = pick_backend(problem, machine.target, options)
+    backend = pick_backend(problem, machine, options)
     decomposition = "data_parallel" if options.batch_invariant else options.decomposition
     splits = options.splits if decomposition != "stream_k" else None
     wants_split = splits > 1 if splits else decomposition in ("split_k", "stream_k")
     readings = list(_readings(backend, problem))
-    for config in _configs(backend, problem, machine.target, options):
+    preferred = _preferred_configs(backend, problem, machine, options)
+    for config in preferred or _configs(backend, problem, machine.target, options):
         for copies, frames in readings:
             seen = frames[config.swap]
             copying = cost.copy_microseconds(problem, [source for source, _ in copies], machine)
-            grid, resident = Grid.over(seen, config.tile), backend.resident(config, seen, machine)
+            grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
             for shares in partition.candidates(grid, resident, decomposition, splits):
                 time = copying + backend.microseconds(config, seen, shares, machine)
                 yield Choice(config, seen, copies, shares, time, wants_split and not shares.split_tiles)
 
 
-def pick_backend(problem: Problem, target: Target, options: Options) -> Backend:
-    refusals = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
+def hold(backend: str, machine: Machine) -> str | None:
+    """Why a backend that can run on `machine` must be asked for by name there."""
+    return verdicts.hold(f"gemm/{backend}", machine)
+
+
+def pick_backend(problem: Problem, machine: Machine, options: Options) -> Backend:
+    refusals = {name: backend.refusal(problem, machine.target) for name, backend in BACKENDS.items()}
     able = [name for name, refusal in refusals.items() if not refusal]
     if not able:
         raise UnsupportedError(str(refusals["portable"]), "float16, bfloat16 or float32 tensors")
     if options.backend and options.backend not in able:
         raise UnsupportedError(str(refusals[options.backend]), f"backend={able[0]!r}")
     scheduled = [name for name in able if options.schedule in BACKENDS[name].schedules()]
-    return BACKENDS[options.backend or (scheduled or able)[0]]
+    if options.backend:
+        return BACKENDS[options.backend]
+    free = [name for name in scheduled or able if not hold(name, machine)]
+    if not free:
+        name = scheduled[0]
+        rule = f"only the {name} kernel has that schedule, and {hold(name, machine)}"
+        raise UnsupportedError(rule, f"backend={name!r}")
+    return BACKENDS[free[0]]
 
 
 def _readings(
@@ -91,6 +106,27 @@ def _readings(
                 copies.append((source, operands[side]))
         seen = replace(problem, a=operands[0], b=operands[1])
         yield tuple(copies), (seen, seen.swapped())
+
+
+def _preferred_configs(
+    backend: Backend, problem: Problem, machine: Machine, options: Options
+) -> list[Config]:
+    """Those with the preferred cluster, if it is legal, the GPU has room, and each of its tiles has work."""
+    if options.preferred_cluster is None:
+        return []
+    try:
+        legal = _configs(
+            backend, problem, machine.target, replace(options, cluster=options.preferred_cluster)
+        )
+    except UnsupportedError:
+        return []
+
+    def fits(config: Config) -> bool:
+        sizes = (problem.m, problem.n)[:: -1 if config.swap else 1]
+        filled = all(sizes[axis] > config.cluster_tile[axis] - config.tile[axis] for axis in (0, 1))
+        return filled and config.blocks <= machine.sms
+
+    return list(filter(fits, legal))
 
 
 def _configs(backend: Backend, problem: Problem, target: Target, options: Options) -> list[Config]:
@@ -129,8 +165,10 @@ def _nearest(
         return sum(ratios) + 0.01 * (config.schedule != wanted.schedule)
 
     tiles = dict.fromkeys([wanted.tile, *(config.tile for config in menu)])
+    clusters = dict.fromkeys([wanted.cluster, *(config.cluster for config in menu)])
     trials = [
-        replace(wanted, tile=tile, schedule=s, cluster=(1, 1)) for tile in tiles for s in backend.schedules()
+        replace(wanted, tile=tile, schedule=schedule, cluster=cluster)
+        for tile, schedule, cluster in product(tiles, backend.schedules(), clusters)
     ]
     trials = [_deepest(backend, trial, frames, target) for trial in trials]
     best = min((c for c in trials if not backend.broken_rule(c, frames[c.swap], target)), key=distance)

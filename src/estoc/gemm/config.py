@@ -9,7 +9,7 @@ from estoc.gemm.partition import Partition
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Launch
 
-KernelSchedule = Literal["cooperative", "pingpong", "multistage"]
+KernelSchedule = Literal["cooperative", "pingpong", "multistage", "one_sm", "two_sm"]
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,24 @@ class Config:
         """The keyword arguments that make a product use this configuration."""
         return {k: v for k, v in asdict(self).items() if k not in ("tma_store", "prefetch")}
 
+    @property
+    def sms(self) -> int:
+        """That work on one tile."""
+        return 2 if self.schedule == "two_sm" else 1
+
+    @property
+    def blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def cluster_tile(self) -> tuple[int, int, int]:
+        """What a whole cluster computes, which is the scheduler's tile."""
+        m, n, k = self.tile
+        return m * self.cluster[0] // self.sms, n * self.cluster[1], k
+
     def stage_bytes(self, problem: Problem) -> int:
         m, n, k = self.tile
-        return (m + n) * k * problem.a.dtype.itemsize
+        return (m + n) * k * problem.a.dtype.itemsize // self.sms
 
     def stages_rule(self, most: int, target: Target) -> str | None:
         if self.stages < 2:
@@ -41,9 +56,9 @@ class Config:
 
     def __str__(self) -> str:
         tile = "x".join(map(str, self.tile))
-        return (
-            f"{self.backend} {tile} {self.schedule}, {self.stages} stages{', swapped' if self.swap else ''}"
-        )
+        cluster = f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.blocks > 1 else ""
+        swapped = ", swapped" if self.swap else ""
+        return f"{self.backend} {tile} {self.schedule}{cluster}, {self.stages} stages{swapped}"
 
 
 class Backend(Protocol):

@@ -8,7 +8,7 @@ from estoc.errors import ArgumentError
 from estoc.gemm.config import KernelSchedule
 from estoc.gemm.problem import Decomposition
 
-BACKENDS = ("hopper", "portable")
+BACKENDS = ("hopper", "blackwell", "portable")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Options:
     backend: str | None = None
     tile: tuple[int, int, int] | None = None
     cluster: tuple[int, int] | None = None
+    preferred_cluster: tuple[int, int] | None = None  # where it fits; `cluster` is then the fallback
     stages: int | None = None
     schedule: KernelSchedule | None = None
     swap: bool | None = None
@@ -42,7 +43,7 @@ class Options:
         for name in ("splits", "stages"):
             if (value := getattr(self, name)) is not None and not _positive(value):
                 raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
-        for name, length in (("tile", 3), ("cluster", 2)):
+        for name, length in (("tile", 3), ("cluster", 2), ("preferred_cluster", 2)):
             value = getattr(self, name)
             if value is not None and not (
                 isinstance(value, tuple) and len(value) == length and _positive(*value)

@@ -30,7 +30,8 @@ class Explanation:
         choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
         chosen = choices[0].config.backend
         refusals = {
-            name: backend.refusal(problem, machine.target) or f"it can run here; ask for backend={name!r}"
+            name: backend.refusal(problem, machine.target)
+            or f"{builder.hold(name, machine) or 'it can run here'}; ask for backend={name!r}"
             for name, backend in builder.BACKENDS.items()
             if name != chosen
         }

@@ -90,6 +90,7 @@ def signature(launch: Launch) -> tuple[Any, ...]:
 
 
 def compile_launch(launch: Launch) -> Binary:
+    launch.target.check_buildable()
     ptx, metadata = _emit_ptx(launch)
     if metadata["global_scratch_size"]:
         raise RuntimeError(f"{metadata['name']} wants Triton's global scratch, which estoc does not provide")
