@@ -1,5 +1,6 @@
 """Attention, its gradients, and the merging of partial results. See docs/attention.md."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
 from estoc.ops.attention_torch import wide_type
 from estoc.ops.products import _autocast
+from estoc.runtime import executor
 
 
 def attention(
@@ -232,7 +234,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, settings: Settings, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         results = call.forward(Operands(*tensors), settings, True)
         ctx.save_for_backward(*results, *tensors)
-        ctx.settings = settings
+        ctx.settings, ctx.stand_in = settings, executor.stand_in.get()
         ctx.set_materialize_grads(False)
         return results.out, results.lse
 
@@ -242,5 +244,7 @@ class _Attention(torch.autograd.Function):
         saved = ctx.saved_tensors
         results, operands = Results(*saved[:3]), Operands(*saved[3:])
         grad = torch.zeros_like(results.out) if grad is None else grad
-        found = call.backward(operands, ctx.settings, results, grad, grad_lse, ctx.needs_input_grad[4])
+        # Autograd may call from a thread of its own, which does not know who ran the forward pass.
+        with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
+            found = call.backward(operands, ctx.settings, results, grad, grad_lse, ctx.needs_input_grad[4])
         return None, *found, *[None] * (len(operands) - len(found))

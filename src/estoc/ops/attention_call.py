@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from estoc.fmha.problem import Array
 from estoc.fmha.request import Gradients, Operands, Results, Settings
 from estoc.ops import attention_checks as checks
 from estoc.ops import attention_torch
@@ -15,27 +16,96 @@ _REMEMBERED = 2048
 _calls: dict[tuple[Any, ...], Any] = {}
 
 
-def _remembered(kind: type, tensors: Sequence[Tensor | None], *rest: Any) -> Any:
+def _remembered(kind: Any, tensors: Sequence[Tensor | None], *rest: Any) -> Any:
     """`kind(tensors, *rest)`, made once for all tensors that look alike."""
-    key: list[Any] = [kind, rest, executor.stand_in.get()]
     try:
-        for t in tensors:
-            key.append(
-                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
-            )
-        call = _calls.get(found := tuple(key))
-    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or a list: the checks say which
+        looks = [
+            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
+            for t in tensors
+        ]
+        call = _calls.get(key := (kind, rest, executor.stand_in.get(), *looks))
+    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor: the checks say which
         return kind(tensors, *rest)
     if call is None:
         if len(_calls) >= _REMEMBERED:
             for stale in list(_calls)[: _REMEMBERED // 4]:
                 _calls.pop(stale, None)
-        call = _calls[found] = kind(tensors, *rest)
+        call = _calls[key] = kind(tensors, *rest)
     return call
+
+
+def is_empty(operands: Operands) -> bool:
+    return 0 in (operands.q.numel(), operands.v.numel(), operands.keys, operands.sequences)
+
+
+def _executor(operands: Operands) -> executor.Executor | None:
+    """None where PyTorch computes."""
+    return None if is_empty(operands) else executor.for_device(operands.q.device)
+
+
+def _readable(operands: Operands) -> Operands:
+    """As kernels can read them: no lazy signs, and indices side by side on the device."""
+    tensors = [tensor if tensor is None else tensor.resolve_neg() for tensor in operands]
+    tensors[5:9] = [
+        each if each is None else each.to(operands.q.device).contiguous() for each in tensors[5:9]
+    ]
+    return Operands._make(tensors)
+
+
+def blank_output(operands: Operands, settings: Settings) -> Tensor:
+    """A meta tensor, [batch, row, head, dim]. If heads are first it follows q's order, as PyTorch's does."""
+    q, dtype = operands.q, settings.out_dtype or operands.q.dtype
+    out = torch.empty(*q.shape[:3], operands.v.shape[3], dtype=dtype, device="meta")
+    if settings.heads_first and q.stride(1) <= q.stride(2):
+        return out.transpose(1, 2).contiguous().transpose(1, 2)
+    return out
 
 
 def forward(operands: Operands, settings: Settings, with_lse: bool) -> Results:
     return _remembered(Forward, operands, settings, with_lse)(operands)
+
+
+class Forward:
+    """What every call with the same shapes, strides, types and settings shares. It keeps no tensor alive."""
+
+    def __init__(self, operands: Operands, settings: Settings, with_lse: bool) -> None:
+        checks.check(operands, settings)
+        seen = operands.rows_first(settings.heads_first)
+        out = blank_output(seen, settings)
+        given = out.transpose(1, 2) if settings.heads_first else out
+        self._settings, self._device = settings, seen.q.device
+        self._shape, self._strides, self._dtype = given.shape, given.stride(), out.dtype
+        self._lse_shape = seen.score_shape[:3] if with_lse else None
+        self._lse_dtype = attention_torch.wide_type(seen.q.dtype)
+        self._with_rest = seen.additive
+        self._on_host = any(each is not None and each.is_cpu for each in operands[5:9])
+        self._plan = None
+        if runner := _executor(seen):
+            from estoc.fmha.plan import ForwardPlan  # imports Triton, which the CPU path should not wait for
+
+            readable = _readable(seen)
+            self._copies = any(new is not old for new, old in zip(readable, seen, strict=True))
+            self._plan = ForwardPlan(readable, settings, out, with_lse, runner)
+
+    def __call__(self, operands: Operands) -> Results:
+        settings, device = self._settings, self._device
+        if self._on_host:
+            checks.check_indices(operands.rows_first(settings.heads_first))
+        out = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
+        lse = rest = None
+        if self._lse_shape:
+            lse = torch.empty(self._lse_shape, dtype=self._lse_dtype, device=device)
+            rest = torch.empty_like(lse) if self._with_rest else None
+        results = Results(out, lse, rest)
+        if self._plan:
+            self._plan(
+                _readable(operands.rows_first(settings.heads_first)) if self._copies else operands, results
+            )
+        elif device.type != "meta":
+            seen = results._replace(out=out.transpose(1, 2)) if settings.heads_first else results
+            with torch.autocast(device.type, enabled=False):
+                attention_torch.forward(operands.rows_first(settings.heads_first), settings, seen)
+        return results
 
 
 def backward(
@@ -57,49 +127,47 @@ def backward(
         factor = (-rest).exp()
         grad = torch.mul(grad, factor.mT[..., None], out=grad.new_empty(grad.shape))
         grad_lse = None if grad_lse is None else grad_lse * factor
-    found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, bias)
-    dsinks = None
+    if _executor(operands):
+        found, delta = _by_kernels(_readable(operands), settings, grad, out, lse, grad_lse, bias)
+    else:
+        found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, bias)
     if operands.sinks is not None:
         share = (operands.sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
-        dsinks = -(share * delta).sum((0, 2))
-    grads: list[Any] = [*found[:4], dsinks]
-    for index, (each, like) in enumerate(zip(grads, operands, strict=False)):
+        found = found._replace(sinks=-(share * delta).sum((0, 2)))
+    grads: list[Any] = list(found)
+    for index, (each, like) in enumerate(zip(found, operands, strict=False)):
         if each is not None and like is not None:
-            each = each if each.dtype == like.dtype else each.to(like.dtype)
+            if each.shape != like.shape or each.dtype != like.dtype:
+                each = each.sum_to_size(like.shape).to(like.dtype)
             grads[index] = each.transpose(1, 2) if settings.heads_first and index < 3 else each
     return Gradients(*grads)
 
 
-class Forward:
-    """What every call with the same shapes, strides, types and settings shares. It keeps no tensor alive."""
+def _by_kernels(
+    operands: Operands,
+    settings: Settings,
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_lse: Tensor | None,
+    bias: bool,
+) -> tuple[Gradients, Tensor]:
+    grad, out = grad.resolve_neg().to(operands.q.dtype), out.resolve_neg()
+    if not Array.of(0, grad).mappable:  # such as the expanded gradient of a sum
+        grad = grad.clone(memory_format=torch.contiguous_format)
+    out = out.float() if out.dtype == torch.float64 else out
+    lse = lse.resolve_neg().float().contiguous()
+    grad_lse = None if grad_lse is None else grad_lse.resolve_neg().float().contiguous()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    plan = _remembered(
+        _backward_plan, (*operands, out, grad), settings, grad_lse is not None, bias, deterministic
+    )
+    return plan(operands, Results(out, lse), grad, grad_lse)
 
-    def __init__(self, operands: Operands, settings: Settings, with_lse: bool) -> None:
-        checks.check(operands, settings)
-        seen = operands.rows_first(settings.heads_first)
-        batch, queries, heads, _ = seen.q.shape
-        self._settings, self._device = settings, seen.q.device
-        self._dtype, self._lse_dtype = (
-            settings.out_dtype or seen.q.dtype,
-            attention_torch.wide_type(seen.q.dtype),
-        )
-        self._lse_shape = (batch, heads, queries) if with_lse else None
-        self._with_rest = with_lse and seen.additive
-        out = torch.empty(batch, queries, heads, seen.v.shape[3], dtype=self._dtype, device="meta")
-        if settings.heads_first:  # like PyTorch's kernels, keep the order in which q lies in memory
-            out = out.transpose(1, 2)
-            out = out if seen.q.stride(1) > seen.q.stride(2) else out.contiguous()
-        self._shape, self._strides = out.shape, out.stride()
-        self._on_host = any(each is not None and each.is_cpu for each in operands[5:9])
 
-    def __call__(self, operands: Operands) -> Results:
-        settings, device = self._settings, self._device
-        if self._on_host:
-            checks.check_indices(operands.rows_first(settings.heads_first))
-        out = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
-        lse = torch.empty(self._lse_shape, dtype=self._lse_dtype, device=device) if self._lse_shape else None
-        results = Results(out, lse, torch.empty_like(lse) if self._with_rest and lse is not None else None)
-        if device.type != "meta":
-            seen = results._replace(out=out.transpose(1, 2)) if settings.heads_first else results
-            with torch.autocast(device.type, enabled=False):
-                attention_torch.forward(operands.rows_first(settings.heads_first), settings, seen)
-        return results
+def _backward_plan(tensors: Sequence[Any], settings: Settings, *flags: bool) -> Any:
+    from estoc.fmha.plan import BackwardPlan
+
+    operands = Operands._make(tensors[:-2])
+    arguments: Any = (*tensors[-2:], *flags, _executor(operands))
+    return BackwardPlan(operands, settings, *arguments)

@@ -1,0 +1,168 @@
+"""Choose the kernels for an attention problem, and how to split its work. Needs no GPU."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from estoc.arch import Machine, Target
+from estoc.errors import UnsupportedError
+from estoc.fmha import output, schedule, scores, sequences
+from estoc.fmha.config import BackwardArrays, Config, Step
+from estoc.fmha.hopper import backend as hopper
+from estoc.fmha.portable import backend as portable
+from estoc.fmha.problem import MAX_LENGTH, Array, Problem
+from estoc.fmha.schedule import Grid
+from estoc.runtime.launch import Launch
+
+# In order of preference. The last serves every target.
+BACKENDS: dict[str, Any] = {backend.NAME: backend for backend in (hopper, portable)}
+
+_MOST_ROWS = 1 << 30
+_SHARE_OF_PEAK = {"hopper": 0.7, "portable": 0.5}
+_SHARE_OF_BANDWIDTH = 0.88
+_TICKET_US = 2.0  # to start on a ticket, and to store its result
+_MERGE_US = 3.0
+_UNEVEN_US = 30.0  # the longest ticket, where lengths that the host cannot see may differ widely
+
+
+@dataclass(frozen=True)
+class Forward:
+    config: Config
+    grid: Grid
+    microseconds: float
+
+    @property
+    def partial_floats(self) -> int:
+        each = output.partial_floats(self.config.tile_m, self.config.v_width)
+        return self.grid.split_items * self.grid.splits * each
+
+    def steps(self, out: Array, with_lse: bool, machine: Machine) -> tuple[Step, Step]:
+        """The kernel, and the one that merges split items. That one has no blocks if nothing is split."""
+        config, grid, problem = self.config, self.grid, self.grid.problem
+        result = output.argument(problem, out, with_lse, config.tile_m, config.v_width, config.pack)
+        # Few rows come in many splits, and many rows in few.
+        height, depth = (1, 32) if config.tile_m <= 16 else (8, 4)
+        scoring = scores.argument(problem)._replace(bias=False)
+        args = (result, scoring, sequences.argument(problem), schedule.argument(grid, machine), height, depth)
+        blocks = grid.split_items * config.tile_m // height
+        merge = Launch(
+            output.attention_merge, args, machine.target, blocks, dependent=machine.target.has("pdl")
+        )
+        return BACKENDS[config.backend].forward_step(config, grid, result, machine), Step(merge)
+
+    def __str__(self) -> str:
+        grid = self.grid
+        split = (
+            f", the last {grid.split_items} split {grid.splits} ways along the keys"
+            if grid.split_items
+            else ""
+        )
+        return f"{self.config}; {grid.items} tiles{split}"
+
+
+@dataclass(frozen=True)
+class Backward:
+    problem: Problem
+    config: Config  # for dk and dv
+    dq_config: Config | None  # None if the same kernel sums dq too
+
+    @property
+    def dq_sums(self) -> int:
+        return 0 if self.dq_config else hopper.dq_sums(self.problem, self.config)
+
+    def steps(self, arrays: BackwardArrays, machine: Machine) -> list[Step]:
+        problem, backend = self.problem, BACKENDS[self.config.backend]
+        steps = [portable.delta_step(problem, arrays, machine)]
+        steps += backend.backward_steps(self.config, problem, arrays, machine, not self.dq_config)
+        return steps + (
+            [portable.dq_step(self.dq_config, problem, arrays, machine)] if self.dq_config else []
+        )
+
+    def __str__(self) -> str:
+        return f"{self.config}; dq " + (
+            f"apart: {self.dq_config}" if self.dq_config else "by atomic additions"
+        )
+
+
+def objections(problem: Problem, target: Target, backward: bool) -> dict[str, str | None]:
+    """For each backend, why it is not to serve this problem."""
+    found = {name: backend.refusal(problem, target, backward) for name, backend in BACKENDS.items()}
+    if (
+        not (backward or found["hopper"] or problem.settings.backend)
+        and problem.typical_lengths[0] <= portable.FEW_QUERIES
+    ):
+        found["hopper"] = (
+            "with so few queries, the portable kernel's tiles of several heads read the keys faster"
+        )
+    return found
+
+
+def _pick(problem: Problem, target: Target, backward: bool) -> Any:
+    rows = problem.q.shape[0] * problem.queries * problem.heads
+    if max(problem.queries, problem.keys) > MAX_LENGTH or rows > _MOST_ROWS:
+        rule = f"lengths must be at most {MAX_LENGTH}, and batch x heads x queries at most {_MOST_ROWS}"
+        raise UnsupportedError(f"{rule}, and this is {problem}", "the same attention in pieces")
+    found, wanted = objections(problem, target, backward), problem.settings.backend
+    if found["portable"]:
+        raise UnsupportedError(found["portable"], "float16, bfloat16 or float32 tensors")
+    if wanted and found[wanted]:
+        raise UnsupportedError(str(found[wanted]), "backend='portable'")
+    return BACKENDS[wanted or next(name for name, objection in found.items() if not objection)]
+
+
+def choose_forward(problem: Problem, machine: Machine) -> Forward:
+    config = _pick(problem, machine.target, False).forward_config(problem, machine.target)
+    return _split(
+        config, Grid(problem, False, config.tile_m // config.pack, config.pack, config.parts), machine
+    )
+
+
+def choose_backward(problem: Problem, machine: Machine, bias_grad: bool, deterministic: bool) -> Backward:
+    if deterministic and problem.shared_keys:
+        rule = (
+            "the gradient of paged or gappy keys is summed by atomic additions, which are not deterministic"
+        )
+        raise UnsupportedError(rule, "padded or packed keys")
+    backend = _pick(problem, machine.target, True)
+    with_dq = backend is hopper and not bias_grad and not deterministic
+    config = backend.backward_config(problem, machine.target, with_dq)
+    return Backward(problem, config, None if with_dq else portable.dq_config(problem, machine.target))
+
+
+def _split(config: Config, grid: Grid, machine: Machine) -> Forward:
+    """Split the items of the last, partial wave, if the SMs that this wakes outweigh the merging."""
+    problem, chip = grid.problem, machine.target.chip
+    (queries, keys), slots = problem.typical_lengths, machine.sms * config.resident
+    left, right = problem.reach
+    longest = -(-min(keys, left + right + grid.tile) // config.tile_n)
+    items = grid.lanes * problem.sequences * -(-queries // grid.tile) if grid.packed else grid.items
+    triangle = 1 - min(queries, keys) / keys / 2 if right < keys <= left else 1
+
+    columns, size = config.k_width + config.v_width, problem.q.dtype.itemsize
+    flops = 2 * config.tile_m * config.tile_n * columns * (6 if size == 4 else 1)
+    step = flops / (1e6 * chip.tflops * _SHARE_OF_PEAK[config.backend])
+    bandwidth = 1e3 * chip.gbytes_per_s * _SHARE_OF_BANDWIDTH
+    if queries <= grid.tile:  # no other tile shares these keys
+        step = max(step, config.tile_n * columns * size / bandwidth)
+    item = longest * step * slots
+    partial = 2 * 4 * min(queries * config.pack, config.tile_m) * config.v_width / bandwidth
+
+    def priced(split_items: int, splits: int) -> Forward:
+        whole, tickets = (items - split_items) / slots, split_items * splits
+        waves = -(-whole // 1) if triangle == 1 else max(whole * triangle, min(1, whole * slots))
+        time = waves * (item + _TICKET_US)
+        if split_items:
+            time += -(-tickets // slots) * (item * -(-longest // splits) / longest + _TICKET_US)
+            time += _MERGE_US + tickets * partial
+        count = grid.items if split_items == items else split_items
+        return Forward(config, replace(grid, split_items=count, splits=splits), time)
+
+    if problem.settings.splits:
+        return priced(items * (problem.settings.splits > 1), problem.settings.splits)
+    if (problem.k_lengths or problem.k_starts) and queries <= grid.tile and item > 2 * _UNEVEN_US:
+        return priced(items, min(longest, 64, int(item / _UNEVEN_US)))
+    # Uneven items end with the shortest, so they are split only if they cannot fill the machine.
+    tail = items % slots if items < slots or (triangle > 0.9 and not grid.packed) else 0
+    counts = range(2, min(longest, max(8, slots // tail)) + 1) if tail else ()
+    return min(
+        [priced(0, 1), *(priced(tail, splits) for splits in counts)], key=lambda each: each.microseconds
+    )

@@ -1,0 +1,61 @@
+"""The choices that make one attention kernel out of many, and what its launches share."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from estoc.fmha import softmax
+from estoc.fmha.problem import Array, Slot
+from estoc.runtime.launch import Launch, Pointer
+
+SAVED = softmax.Saved(Pointer(Slot.lse, torch.float32, aligned=False), Pointer(Slot.delta, torch.float32))
+
+
+@dataclass(frozen=True)
+class Config:
+    backend: str
+    tile_m: int  # rows of queries
+    tile_n: int  # keys
+    k_width: int  # columns of q and k in a tile
+    v_width: int
+    stages: int
+    shared_bytes: int  # an upper estimate
+    warps: int = 4
+    resident: int = 1  # blocks on one SM
+    parts: int = 1  # into which the result's columns are cut; each computes the scores anew
+    pack: int = 1  # query heads that share a tile
+    chunk: int = 0  # portable: columns read at a time, if a head is too wide to hold
+    staged_bias: bool = False  # Hopper: it comes by TMA
+    q_stages: int = 1
+    q_in_registers: bool = False
+    exchanges: int = 2  # Hopper backward: buffers for score gradients
+    lag: int = 0
+    early: bool = False
+    overlap: bool = True
+    registers: int = 232
+
+    def __str__(self) -> str:
+        text = f"{self.backend}, {self.tile_m} queries x {self.tile_n} keys, {self.stages} stages"
+        text += f", {self.pack} heads to a tile" if self.pack > 1 else ""
+        return text + (f", columns in {self.parts} parts" if self.parts > 1 else "")
+
+
+@dataclass(frozen=True)
+class Step:
+    launch: Launch
+    shifts: dict[int, int] = field(default_factory=dict)  # see `hopper.mapped.shifts`
+
+
+class BackwardArrays(NamedTuple):
+    out: Array
+    grad: Array
+    grad_lse: bool
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None
+
+
+def padded(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())

@@ -1,0 +1,1 @@
+"""The tuned attention kernels for sm_90a: TMA and wgmma."""

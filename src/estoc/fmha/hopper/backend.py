@@ -1,0 +1,209 @@
+"""The Hopper kernels from the host: what they take, their tiles, and their launches."""
+
+import math
+from typing import Any
+
+import torch
+
+from estoc.arch import Machine, Target
+from estoc.fmha import schedule, scores, sequences, views
+from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
+from estoc.fmha.hopper import backward, forward, mapped
+from estoc.fmha.output import Output
+from estoc.fmha.portable import backend as portable
+from estoc.fmha.problem import Problem, Slot
+from estoc.fmha.schedule import Grid
+from estoc.runtime.launch import Int, Launch, Pointer
+
+NAME = "hopper"
+_BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes to the roles
+_COUNTER = Pointer(Slot.counters, torch.int32)
+
+
+def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
+    if not target.has("wgmma"):
+        return f"the Hopper kernels need wgmma, which sm_90a has and {target} lacks"
+    if problem.q.dtype not in (torch.float16, torch.bfloat16):
+        return f"the Hopper kernels multiply float16 and bfloat16, not {problem.q.dtype}"
+    size, most = max(problem.k.shape[3], problem.v.shape[3]), 256 if backward else 512
+    if size > most:
+        return (
+            f"the Hopper {'backward' if backward else 'forward'} kernel takes heads up to {most}, not {size}"
+        )
+    for name, array in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        if not array.mappable:
+            return f"TMA needs distinct, contiguous rows that start on 16 bytes, and those of {name} are not"
+    if backward and problem.shared_keys:
+        return "the Hopper backward kernel does not sum over sequences that may share keys"
+    if problem.page_table and (problem.k_starts or problem.k.shape[1] % 64):
+        return "the Hopper kernels read pages of a multiple of 64 rows, from their first row"
+    return portable.refusal(problem, target, backward)
+
+
+def _staged_bias_bytes(problem: Problem) -> int:
+    """For each score, or 0 if TMA cannot bring the bias: a tile must start on 16 bytes."""
+    bias = problem.bias
+    staged = bias and bias.mappable and bias.strides[1] and not problem.k_starts
+    return bias.dtype.itemsize if bias and staged else 0
+
+
+def forward_config(problem: Problem, target: Target) -> Config:
+    k_width, v_width = padded(problem.k.shape[3], 64), min(256, padded(problem.v.shape[3], 64))
+    bias, widest = _staged_bias_bytes(problem), max(k_width, v_width)
+    extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
+    tile_m = 192 if widest == 64 and not extras else 128
+    # Registers must hold the sums, two blocks of scores, and a bias that threads fetch themselves.
+    narrow = v_width == 256 or (problem.bias and not bias and problem.bias.strides[1])
+    most_n = 64 if narrow or (problem.page_table and problem.k.shape[1] % 128) else 128
+    in_registers = k_width <= 128 and v_width <= 128 and tile_m == 128 and not extras
+
+    def config(tile_n: int, q_stages: int, bias: int) -> Config:
+        stage = tile_n * (2 * (k_width + v_width) + tile_m * bias)
+        needed = q_stages * tile_m * k_width * 2 + 2 * stage + _BOOKKEEPING_BYTES
+        parts = -(-problem.v.shape[3] // v_width)
+        return Config(
+            NAME,
+            tile_m,
+            tile_n,
+            k_width,
+            v_width,
+            2,
+            needed,
+            parts=parts,
+            staged_bias=bias > 0,
+            q_stages=q_stages,
+            q_in_registers=in_registers,
+        )
+
+    menu = (
+        config(tile_n, q_stages, staged)
+        for staged in (bias, 0)
+        for tile_n in (128, 64, 32)
+        for q_stages in ((1,) if in_registers else (2, 1))
+        if tile_n <= most_n
+    )
+    return next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
+
+
+def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
+    wide = max(problem.k.shape[3], problem.v.shape[3]) > 128
+    k_width, v_width = (padded(array.shape[3], 128 if wide else 64) for array in (problem.k, problem.v))
+    extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
+    # A 64 x 64 tile of dq cannot be halved, so narrow heads take 128 queries, or else are padded.
+    tile_m, tile_n = 128 if max(k_width, v_width) == 64 and not extras else 64, 64 if wide else 128
+    k_width = max(k_width, 128) if tile_m == 64 and with_dq else k_width
+    line, lag = 2 * (k_width + v_width), int(with_dq and not wide)
+
+    def config(stages: int, exchanges: int, bias: int) -> Config:
+        exchange = tile_m * tile_n * (4 if wide else 2 * with_dq)
+        needed = tile_n * line + stages * tile_m * (line + tile_n * bias + 8) + exchanges * exchange
+        needed += _BOOKKEEPING_BYTES
+        return Config(
+            NAME,
+            tile_m,
+            tile_n,
+            k_width,
+            v_width,
+            stages,
+            needed,
+            staged_bias=bias > 0,
+            exchanges=exchanges,
+            lag=lag,
+        )
+
+    # A consumer's half of a bias tile must not cut through a swizzle of 128 bytes.
+    bias = _staged_bias_bytes(problem)
+    menu = (
+        config(*depths, staged) for staged in (bias * (bias > 1), 0) for depths in ((3, 3), (2, 3), (2, 2))
+    )
+    return next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
+
+
+def _maps(problem: Problem, config: Config, q_rows: int) -> dict[str, Any]:
+    ragged_queries, ragged_keys = bool(problem.q_starts), bool(problem.k_starts or problem.k_lengths)
+    bias = problem.bias if config.staged_bias else None
+    return {
+        "q": mapped.argument(problem.q, q_rows, config.k_width, ragged_queries),
+        "k": mapped.argument(problem.k, config.tile_n, config.k_width, ragged_keys),
+        "v": mapped.argument(problem.v, config.tile_n, config.v_width, ragged_keys),
+        "bias": mapped.argument(bias, q_rows, config.tile_n, ragged_queries) if bias else False,
+    }
+
+
+def _scoring(problem: Problem, config: Config) -> scores.Scoring:
+    scoring = scores.argument(problem)
+    return scoring._replace(bias=False) if config.staged_bias else scoring
+
+
+def _step(
+    kernel: Any, args: tuple[Any, ...], config: Config, grid: Grid, machine: Machine, consumers: int
+) -> Step:
+    problem = grid.problem
+    shared = (_scoring(problem, config), sequences.argument(problem), schedule.argument(grid, machine))
+    blocks, registers = min(machine.sms, grid.tickets), 168 if consumers == 2 else 128
+    launch = Launch(kernel, (*args, *shared), machine.target, blocks, registers=registers, dependent=True)
+    return Step(launch, mapped.shifts(*(each for each in args[0] if isinstance(each, mapped.Mapped))))
+
+
+def forward_step(config: Config, grid: Grid, output: Output, machine: Machine) -> Step:
+    consumers = config.tile_m // 64
+    inputs = forward.Inputs(
+        **_maps(grid.problem, config, 64),
+        counter=_COUNTER,
+        staged_bias=config.staged_bias,
+        consumers=consumers,
+        stages=config.stages,
+        q_stages=config.q_stages,
+        q_in_registers=config.q_in_registers,
+        registers=config.registers if consumers == 2 else 160,
+        producer_registers=504 - 2 * config.registers if consumers == 2 else 32,
+        early=config.early,
+        overlap=config.overlap,
+    )
+    return _step(forward.hopper_attention_forward, (inputs, output), config, grid, machine, consumers)
+
+
+def _query_grid(problem: Problem, config: Config) -> Grid:
+    return Grid(problem, False, config.tile_m, parts=2)
+
+
+def dq_sums(problem: Problem, config: Config) -> int:
+    """How many float32 zeros the backward kernel needs."""
+    tiles = _query_grid(problem, config).tiles
+    return math.prod((problem.q.shape[0], problem.heads, tiles, config.tile_m, config.k_width))
+
+
+def backward_steps(
+    config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool
+) -> list[Step]:
+    inputs = backward.Inputs(
+        **_maps(problem, config, config.tile_m),
+        grad=mapped.argument(arrays.grad, config.tile_m, config.v_width, bool(problem.q_starts)),
+        saved=SAVED,
+        counter=_COUNTER,
+        staged_bias=config.staged_bias,
+        stages=config.stages,
+        exchanges=config.exchanges,
+        wide=config.tile_n == 64,
+        with_dq=with_dq,
+        lag=config.lag,
+        overlap=config.overlap,
+        registers=config.registers,
+        producer_registers=504 - 2 * config.registers,
+    )
+    queries = _query_grid(problem, config)
+    cols = config.tile_m * config.k_width // 128
+    sums = backward.QuerySums(Pointer(Slot.dq_sums, torch.float32), Int(queries.tiles), config.tile_m, cols)
+    args: tuple[Any, ...] = (inputs, portable.key_gradients(problem, arrays), sums)
+    steps = [
+        _step(
+            backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine, 2
+        )
+    ]
+    if with_dq:
+        args = (sums, views.argument(arrays.dq), scores.argument(problem).scale, sequences.argument(problem))
+        args += (schedule.argument(queries, machine),)
+        steps.append(
+            Step(Launch(backward.attention_round_dq, args, machine.target, queries.tickets, dependent=True))
+        )
+    return steps

@@ -1,0 +1,401 @@
+"""The Hopper backward kernel. A block keeps a tile of k and v, and streams the queries that see it.
+
+Scores are transposed, [keys, queries]. With narrow heads each of the two consumers owns 64 keys, and feeds
+dk and dv from its registers. With wide heads those sums would not fit, so the consumers share 64 keys: each
+scores half the queries, and sums half the columns.
+
+dq needs both consumers' score gradients, so these pass through shared memory. Each consumer adds half of
+the tile's dq to float32 sums in global memory, which lie in the order of its registers.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from estoc.device import channel, compat, ptx, tiles
+from estoc.fmha import schedule as schedules
+from estoc.fmha import scores, sequences, softmax, views
+from estoc.fmha.hopper import layouts, mapped, tickets
+from estoc.fmha.hopper.layouts import ROWS
+from estoc.fmha.portable.backward import KeyGradients
+from estoc.fmha.portable.tiles import query_lines
+from estoc.fmha.schedule import Schedule, Work
+from estoc.fmha.scores import Scoring
+from estoc.fmha.sequences import Sequence, Sequences
+
+_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+class Inputs(NamedTuple):
+    q: mapped.Mapped
+    k: mapped.Mapped
+    v: mapped.Mapped
+    grad: mapped.Mapped
+    bias: Any
+    saved: softmax.Saved
+    counter: Any
+    staged_bias: Any  # it comes by TMA; otherwise consumers read it themselves
+    stages: Any
+    exchanges: Any  # buffers for score gradients
+    wide: Any
+    with_dq: Any
+    overlap: Any
+    lag: Any  # steps by which dq trails, so that neither consumer waits for the other
+    registers: Any  # for each consumer thread
+    producer_registers: Any
+
+
+class QuerySums(NamedTuple):
+    """[batch, head, tile, consumer, 64 * cols]"""
+
+    base: Any
+    tiles: Any
+    tile: Any  # queries
+    cols: Any  # of one consumer: half the columns of 64 queries, or all columns of half of 128
+
+
+class Shared(NamedTuple):
+    k: Any
+    v: Any
+    keys: channel.Channel
+    q: Any
+    grad: Any
+    bias: Any
+    saved: Any
+    queries: channel.Channel
+    dscores: Any
+    weights: Any
+    exchange: channel.Channel
+    tickets: tickets.Tickets
+
+
+@gluon.jit
+def hopper_attention_backward(
+    inputs: Inputs, result: KeyGradients, dq: QuerySums, scoring: Scoring, all: Sequences, schedule: Schedule
+) -> None:
+    q, grad = mapped.allocate(inputs.q, inputs.stages), mapped.allocate(inputs.grad, inputs.stages)
+    # Wide consumers write 32 columns each, and a slice may not cut through a swizzle.
+    layout: gl.constexpr = tiles.swizzled([inputs.k.rows, 32 if inputs.wide else 64], q.dtype)
+    shape: gl.constexpr = [inputs.exchanges, inputs.k.rows, inputs.q.rows]
+    shared = Shared(
+        mapped.allocate(inputs.k, 1),
+        mapped.allocate(inputs.v, 1),
+        channel.allocate(1, 2),
+        q,
+        grad,
+        mapped.allocate(inputs.bias, inputs.stages) if inputs.staged_bias else q,
+        gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], _VECTOR),
+        channel.allocate(inputs.stages, 2),
+        gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.with_dq or inputs.wide else q,
+        gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.wide else q,
+        channel.Channel(channel.barriers(inputs.exchanges, 2), channel.barriers(inputs.exchanges, 2)),
+        tickets.allocate(inputs.counter, 2),
+    )
+    hopper.fence_async_shared()  # the copy engine must see the barriers initialised
+    ptx.wait_for_previous_kernel()
+    gl.warp_specialize(
+        [
+            (_consume, (inputs, result, dq, scoring, all, schedule, shared, gl.constexpr(0))),
+            (_consume, (inputs, result, dq, scoring, all, schedule, shared, gl.constexpr(1))),
+            (_produce, (inputs, scoring, all, schedule, shared)),
+        ],
+        [4, 1],
+        [inputs.registers, inputs.producer_registers],
+    )
+
+
+@gluon.jit
+def _produce(inputs: Inputs, scoring: Scoring, all: Sequences, schedule: Schedule, shared: Shared) -> None:
+    ticket, served, step = gl.program_id(0), 0, 0
+    while ticket < schedule.tickets:
+        work = schedules.work(schedule, all, ticket)
+        if work.exists:
+            tickets.send(shared.tickets, served, ticket)
+            begin, end = sequences.query_blocks(work.sequence, work.first, inputs.k.rows, inputs.q.rows)
+            if begin == end:
+                _load_keys(inputs, shared, served, work)
+            head, block = work.head * all.group.value, begin
+            for index in range((end - begin) * all.group.value):
+                _load_queries(inputs, scoring, all, shared, step, work, head, block * inputs.q.rows)
+                if index == 0:  # after the queries, since the last tile holds k's buffer to its end
+                    _load_keys(inputs, shared, served, work)
+                head, block = _advance(head, block, begin, end)
+                step += 1
+            served += 1
+        ticket = tickets.draw(shared.tickets, schedule)
+    tickets.send(shared.tickets, served, ticket)
+    ptx.let_next_kernel_start()
+
+
+@gluon.jit
+def _advance(head: gl.tensor, block: gl.tensor, begin: gl.tensor, end: gl.tensor) -> gl.tuple:
+    wraps = block + 1 == end
+    return head + wraps.to(gl.int32), gl.where(wraps, begin, block + 1)
+
+
+@gluon.jit
+def _load_keys(inputs: Inputs, shared: Shared, served: gl.tensor, work: Work) -> None:
+    full, sequence = channel.acquire(shared.keys, served, inputs.k.size + inputs.v.size), work.sequence
+    row, left = sequence.k_start + work.first, sequence.keys - work.first
+    mapped.load(inputs.k, sequence.k_batch, work.head, row, 0, left, full, shared.k.index(0))
+    mapped.load(inputs.v, sequence.k_batch, work.head, row, 0, left, full, shared.v.index(0))
+
+
+@gluon.jit
+def _load_queries(
+    inputs: Inputs,
+    scoring: Scoring,
+    all: Sequences,
+    shared: Shared,
+    step: gl.tensor,
+    work: Work,
+    head: gl.tensor,
+    first: gl.tensor,
+) -> None:
+    sequence, stage = work.sequence, channel.stage(shared.queries, step)
+    rows = first + gl.arange(0, inputs.q.rows, gl.BlockedLayout([1], [32], [1], [0]))
+    shift, delta = softmax.load_saved(scoring, inputs.saved, all, sequence, head, rows)
+    channel.wait_until_free(shared.queries, step)
+    shared.saved.index(2 * stage).store(shift)
+    shared.saved.index(2 * stage + 1).store(delta)
+    compat.barrier()  # one lane's arrival must cover every lane's stores
+    full = shared.queries.full.index(stage)
+    mbarrier.expect(full, inputs.q.size + inputs.grad.size + (inputs.bias.size if inputs.staged_bias else 0))
+    batch, row, left = sequence.q_batch, sequence.q_start + first, sequence.queries - first
+    mapped.load(inputs.q, batch, head, row, 0, left, full, shared.q.index(stage))
+    mapped.load(inputs.grad, batch, head, row, 0, left, full, shared.grad.index(stage))
+    if inputs.staged_bias:
+        mapped.load(inputs.bias, batch, head, row, work.first, left, full, shared.bias.index(stage))
+
+
+@gluon.jit
+def _half(
+    buffer: gl.shared_memory_descriptor, consumer: gl.constexpr, dim: gl.constexpr, halved: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if halved:
+        return buffer.slice(consumer * (buffer.shape[dim] // 2), buffer.shape[dim] // 2, dim)
+    else:
+        return buffer
+
+
+@gluon.jit
+def _held(buffers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.shared_memory_descriptor:
+    """The one buffer. If its index looked constant, its MMA descriptors would be hoisted, and spill."""
+    return buffers.index(step >> 31)
+
+
+@gluon.jit
+def _start(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    return hopper.warpgroup_mma(a, b, layouts.zeros(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _consume(
+    inputs: Inputs,
+    result: KeyGradients,
+    dq: QuerySums,
+    scoring: Scoring,
+    all: Sequences,
+    schedule: Schedule,
+    shared: Shared,
+    consumer: gl.constexpr,
+) -> None:
+    wide: gl.constexpr = inputs.wide
+    k_cols: gl.constexpr = inputs.k.width // 2 if wide else inputs.k.width
+    v_cols: gl.constexpr = inputs.v.width // 2 if wide else inputs.v.width
+    served, origin = 0, 0
+    ticket = tickets.receive(shared.tickets, served)
+    while ticket < schedule.tickets:
+        work = schedules.work(schedule, all, ticket)
+        sequence = work.sequence
+        begin, end = sequences.query_blocks(sequence, work.first, inputs.k.rows, inputs.q.rows)
+        stop = origin + (end - begin) * all.group.value
+        key = work.first + (0 if wide else consumer * ROWS)
+        dk, dv = layouts.zeros(k_cols), layouts.zeros(v_cols)
+        head, block = work.head * all.group.value, begin
+        place = _place(dq, all, sequence, head, block)
+        channel.wait(shared.keys, served)
+        for step in range(origin, stop):
+            weights, dscores = _score(
+                inputs, scoring, all, shared, sequence, step, head, block, key, consumer
+            )
+            earlier, place = place, _place(dq, all, sequence, head, block)
+            target = earlier if inputs.lag else place
+            dk, dv = _sum(inputs, dq, shared, step, origin, target, weights, dscores, dk, dv, consumer)
+            head, block = _advance(head, block, begin, end)
+        if inputs.lag:
+            if origin < stop:
+                part = hopper.warpgroup_mma_wait(0, (_start_dq(dq, shared, stop - 1, consumer),))
+                channel.release(shared.exchange, stop - 1)
+                _add_dq(dq, place, part, True, consumer)
+        channel.release(shared.keys, served)
+
+        batch, row, left = sequence.k_batch, sequence.k_start + key, sequence.keys - key
+        layouts.store(
+            result.dv, batch, work.head, row, consumer * v_cols * wide, left, dv * scoring.kept_scale
+        )
+        layouts.store(result.dk, batch, work.head, row, consumer * k_cols * wide, left, dk * scoring.scale)
+        served, origin = served + 1, stop
+        ticket = tickets.receive(shared.tickets, served)
+
+
+@gluon.jit
+def _score(
+    inputs: Inputs,
+    scoring: Scoring,
+    all: Sequences,
+    shared: Shared,
+    sequence: Sequence,
+    step: gl.tensor,
+    head: gl.tensor,
+    block: gl.tensor,
+    key: gl.tensor,
+    consumer: gl.constexpr,
+) -> gl.tuple:
+    """This consumer's weights, and the gradient of its scores, both rounded for the tensor cores."""
+    wide: gl.constexpr = inputs.wide
+    count: gl.constexpr = inputs.q.rows // 2 if wide else inputs.q.rows
+    layout: gl.constexpr = layouts.sums(count)
+    stage = channel.stage(shared.queries, step)
+    channel.wait(shared.queries, step)
+    q, grad = (
+        _half(shared.q.index(stage), consumer, 0, wide),
+        _half(shared.grad.index(stage), consumer, 0, wide),
+    )
+    first = _start(_half(_held(shared.k, step), consumer, 0, not wide), q.permute((1, 0)))
+    second = _start(_half(_held(shared.v, step), consumer, 0, not wide), grad.permute((1, 0)))
+
+    row = block * inputs.q.rows + consumer * count * wide
+    down, across = tiles.indices(ROWS, count, layout)
+    keys, rows = key + down, row + across
+    products = hopper.warpgroup_mma_wait(1, (first,))
+    if inputs.staged_bias:
+        bias = _half(shared.bias.index(stage), consumer, 0 if wide else 1, True).permute((1, 0)).load(layout)
+    else:
+        bias = scores.load_bias(scoring, sequence, head, rows, keys)
+    on_edge = sequences.crosses_edge(sequence, row, count, key, ROWS)
+    logits, slope = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)
+    shift = _half(shared.saved.index(2 * stage), consumer, 0, wide).load(gl.SliceLayout(0, layout))
+    weights = softmax.weights(scoring, logits, shift[None, :])
+    if inputs.overlap:
+        channel.wait(shared.queries, step)
+    delta = _half(shared.saved.index(2 * stage + 1), consumer, 0, wide).load(gl.SliceLayout(0, layout))
+    dweights = hopper.warpgroup_mma_wait(0, (second,))
+    weights, dlogits = scores.gradients(
+        scoring, all, sequence, weights, dweights, delta[None, :], head, rows, keys
+    )
+    return weights.to(q.dtype), (dlogits * slope).to(q.dtype)
+
+
+@gluon.jit
+def _sum(
+    inputs: Inputs,
+    dq: QuerySums,
+    shared: Shared,
+    step: gl.tensor,
+    origin: gl.tensor,
+    place: gl.tensor,
+    weights: gl.tensor,
+    dscores: gl.tensor,
+    dk: gl.tensor,
+    dv: gl.tensor,
+    consumer: gl.constexpr,
+) -> gl.tuple:
+    """One step's share of dv, dq and dk. dq leaves while dk is being summed."""
+    wide: gl.constexpr = inputs.wide
+    stage, swap = channel.stage(shared.queries, step), channel.stage(shared.exchange, step)
+    q, grad = (
+        _half(shared.q.index(stage), consumer, 1, wide),
+        _half(shared.grad.index(stage), consumer, 1, wide),
+    )
+    if wide:
+        channel.wait_until_free(shared.exchange, step)
+        _half(shared.weights.index(swap), consumer, 1, True).store(weights)
+        _publish(shared, step, dscores, consumer, 1)
+        channel.wait(shared.exchange, step)
+        p, ds = shared.weights.index(swap), shared.dscores.index(swap)
+        dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
+    else:
+        p = gl.convert_layout(weights, layouts.left_operand(dv.shape[1]))
+        ds = gl.convert_layout(dscores, layouts.left_operand(dk.shape[1]))
+        dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
+        if inputs.with_dq:
+            channel.wait_until_free(shared.exchange, step)
+            _publish(shared, step, dscores, consumer, 0)
+    # A tile's first step has none to trail. It multiplies its own and drops that, as a branch would
+    # make the assembler serialise the MMAs.
+    due = step - inputs.lag >= origin
+    if inputs.with_dq:
+        part = _start_dq(dq, shared, gl.maximum(step - inputs.lag, origin), consumer)
+    dk = hopper.warpgroup_mma(ds, q, dk, is_async=True)
+    if inputs.with_dq:
+        _add_dq(dq, place, hopper.warpgroup_mma_wait(1, (part,)), due, consumer)
+    dk, dv, p, ds = hopper.warpgroup_mma_wait(0, (dk, dv, p, ds))
+    channel.release(shared.queries, step)
+    if inputs.with_dq or wide:
+        channel.release(shared.exchange, step - inputs.lag, due)
+    return dk, dv
+
+
+@gluon.jit
+def _publish(
+    shared: Shared, step: gl.tensor, dscores: gl.tensor, consumer: gl.constexpr, dim: gl.constexpr
+) -> None:
+    _half(shared.dscores.index(channel.stage(shared.exchange, step)), consumer, dim, True).store(dscores)
+    hopper.fence_async_shared()
+    channel.publish(shared.exchange, step)
+
+
+@gluon.jit
+def _start_dq(dq: QuerySums, shared: Shared, step: gl.tensor, consumer: gl.constexpr) -> gl.tensor:
+    channel.wait(shared.exchange, step)
+    dscores = _half(shared.dscores.index(channel.stage(shared.exchange, step)), consumer, 1, dq.tile > ROWS)
+    return _start(dscores.permute((1, 0)), _half(_held(shared.k, step), consumer, 1, dq.tile == ROWS))
+
+
+@triton.jit
+def _place(dq: QuerySums, all: Sequences, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """The number of a query tile among the sums."""
+    if all.has_q_starts:
+        block += schedules.first_tile(sequence.q_start, sequence.number, dq.tile)
+    return (sequence.q_batch * all.heads + head) * dq.tiles + block
+
+
+@triton.jit
+def _sums_of(dq: QuerySums, place: tl.tensor, consumer: tl.tensor) -> tl.tensor:
+    return dq.base + (place.to(tl.int64) * 2 + consumer) * (ROWS * dq.cols)
+
+
+@gluon.jit
+def _add_dq(dq: QuerySums, place: gl.tensor, part: gl.tensor, due: gl.tensor, consumer: gl.constexpr) -> None:
+    """Only renames registers, so each thread adds 16 bytes and each warp 512 in a row."""
+    layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    flat = part.reshape(4, 2, 8, dq.cols // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(ROWS * dq.cols)
+    at = _sums_of(dq, place, consumer) + gl.arange(0, ROWS * dq.cols, layout)
+    if due:
+        gl.atomic_add(at, gl.convert_layout(flat, layout, assert_trivial=True), sem="relaxed")
+
+
+@triton.jit
+def attention_round_dq(
+    dq: QuerySums, result: views.View, scale: tl.tensor, all: Sequences, schedule: Schedule
+) -> None:
+    """Each block puts one consumer's sums back in order, scales them and rounds them."""
+    schedules.enter(schedule.dependent)
+    work = schedules.work(schedule, all, tl.program_id(0))
+    sequence, consumer = work.sequence, work.part
+    row = work.first + (consumer * ROWS if dq.tile > ROWS else 0)
+    if row < sequence.queries:
+        # Rows outside every sequence borrow a neighbour's number, and with it its sums.
+        seen = sequence.low <= sequence.high
+        place = _place(dq, all, sequence, work.head, work.first // dq.tile)
+        flat = tl.load(_sums_of(dq, place, consumer) + tl.arange(0, ROWS * dq.cols), seen, 0.0)
+        tile = flat.reshape(dq.cols // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, dq.cols)
+        dims = (0 if dq.tile > ROWS else consumer * dq.cols) + tl.arange(0, dq.cols)[None, :]
+        at = query_lines(result, sequence, work.head, row + tl.arange(0, ROWS)[:, None])
+        views.store(result, at, dims, tile * scale)

@@ -1,0 +1,356 @@
+"""The Hopper forward kernel: one warp feeds rings by TMA, and each consumer warpgroup owns 64 queries.
+
+A consumer starts one block's q k^T and the previous block's p v together, and does the softmax under p v.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from estoc.device import channel, ptx, tiles
+from estoc.device.divide import divide
+from estoc.fmha import output as outputs
+from estoc.fmha import schedule as schedules
+from estoc.fmha import scores, sequences, softmax
+from estoc.fmha.hopper import layouts, mapped, tickets
+from estoc.fmha.hopper.layouts import ROWS
+from estoc.fmha.output import Output
+from estoc.fmha.schedule import Schedule, Work
+from estoc.fmha.scores import Scoring
+from estoc.fmha.sequences import Sequences
+
+
+class Inputs(NamedTuple):
+    q: mapped.Mapped  # one consumer's rows
+    k: mapped.Mapped
+    v: mapped.Mapped
+    bias: Any
+    counter: Any
+    staged_bias: Any  # it comes by TMA; otherwise consumers read it themselves
+    consumers: Any
+    stages: Any
+    q_stages: Any
+    q_in_registers: Any
+    registers: Any  # for each consumer thread
+    producer_registers: Any
+    early: Any
+    overlap: Any
+
+
+class Ring(NamedTuple):
+    tiles: Any
+    channel: channel.Channel
+
+
+class Rings(NamedTuple):
+    q: Ring
+    k: Ring
+    v: Ring
+    bias: Ring
+    tickets: tickets.Tickets
+
+
+@gluon.jit
+def _ring(tensor: mapped.Mapped, stages: gl.constexpr, tiles: gl.constexpr, consumers: gl.constexpr) -> Ring:
+    ptx.prefetch_map(tensor.tma.symbol)
+    return Ring(mapped.allocate(tensor, stages * tiles), channel.allocate(stages, consumers))
+
+
+@gluon.jit
+def hopper_attention_forward(
+    inputs: Inputs, output: Output, scoring: Scoring, all: Sequences, schedule: Schedule
+) -> None:
+    count: gl.constexpr = inputs.consumers
+    k, v = _ring(inputs.k, inputs.stages, 1, count), _ring(inputs.v, inputs.stages, 1, count)
+    bias = _ring(inputs.bias, inputs.stages, count, count) if inputs.staged_bias else k
+    rings = Rings(
+        _ring(inputs.q, inputs.q_stages, count, count), k, v, bias, tickets.allocate(inputs.counter, count)
+    )
+    hopper.fence_async_shared()  # the copy engine must see the barriers initialised
+    ptx.wait_for_previous_kernel()
+
+    if count == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(0))),
+                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(1))),
+                (_produce, (inputs, all, schedule, rings)),
+            ],
+            [4, 1],
+            [inputs.registers, inputs.producer_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(0))),
+                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(1))),
+                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(2))),
+                (_produce, (inputs, all, schedule, rings)),
+            ],
+            [4, 4, 1],
+            [inputs.registers, inputs.registers, inputs.producer_registers],
+        )
+
+
+@gluon.jit
+def _produce(inputs: Inputs, all: Sequences, schedule: Schedule, rings: Rings) -> None:
+    ticket, served, step = gl.program_id(0), 0, 0
+    while ticket < schedule.tickets:
+        work = schedules.work(schedule, all, ticket)
+        if work.exists:
+            tickets.send(rings.tickets, served, ticket)
+            sequence, k_head = work.sequence, divide(work.head, all.group)
+            begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
+            if begin == end:
+                _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
+            for block in range(begin, end):
+                key = block * inputs.k.rows
+                batch, row = sequences.locate_keys(all, sequence, key)
+                _load_keys(inputs.k, rings.k, step, batch, k_head, row, 0, sequence.keys - key)
+                if block == begin:  # after k, since the last tile may still hold q's buffer
+                    _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
+                if inputs.staged_bias:
+                    _load_queries(inputs.bias, rings.bias, step, work, key, inputs.consumers)
+                _load_keys(
+                    inputs.v,
+                    rings.v,
+                    step,
+                    batch,
+                    k_head,
+                    row,
+                    work.part * inputs.v.width,
+                    sequence.keys - key,
+                )
+                step += 1
+            served += 1
+        ticket = tickets.draw(rings.tickets, schedule)
+    tickets.send(rings.tickets, served, ticket)
+    ptx.let_next_kernel_start()
+
+
+@gluon.jit
+def _load_queries(
+    tensor: mapped.Mapped, ring: Ring, step: gl.tensor, work: Work, col: gl.tensor, consumers: gl.constexpr
+) -> None:
+    full = channel.acquire(ring.channel, step, consumers * tensor.size)
+    for consumer in gl.static_range(consumers):
+        row, sequence = work.first + consumer * ROWS, work.sequence
+        buffer = _own(ring, step, consumer)
+        mapped.load(
+            tensor,
+            sequence.q_batch,
+            work.head,
+            sequence.q_start + row,
+            col,
+            sequence.queries - row,
+            full,
+            buffer,
+        )
+
+
+@gluon.jit
+def _load_keys(
+    tensor: mapped.Mapped,
+    ring: Ring,
+    step: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    row: gl.tensor,
+    col: gl.tensor,
+    rows_left: gl.tensor,
+) -> None:
+    full = channel.acquire(ring.channel, step, tensor.size)
+    mapped.load(tensor, batch, head, row, col, rows_left, full, _own(ring, step, 0))
+
+
+@gluon.jit
+def _own(ring: Ring, step: gl.tensor, consumer: gl.constexpr) -> gl.shared_memory_descriptor:
+    per_stage: gl.constexpr = ring.tiles.shape[0] // ring.channel.full.shape[0]
+    return ring.tiles.index(channel.stage(ring.channel, step) * per_stage + consumer)
+
+
+@gluon.jit
+def _consume(
+    inputs: Inputs,
+    output: Output,
+    scoring: Scoring,
+    all: Sequences,
+    schedule: Schedule,
+    rings: Rings,
+    consumer: gl.constexpr,
+) -> None:
+    served, step = 0, 0
+    ticket = tickets.receive(rings.tickets, served)
+    while ticket < schedule.tickets:
+        work = schedules.work(schedule, all, ticket)
+        begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
+        # The ring brings what any consumer needs. At the edge of a band, this one may need less.
+        first, stop = sequences.key_blocks(work.sequence, work.first + consumer * ROWS, ROWS, inputs.k.rows)
+        first, stop = sequences.clamp(first, begin, end), sequences.clamp(stop, begin, end)
+        origin = step - begin
+
+        channel.wait(rings.q.channel, served)
+        top = gl.full([ROWS], scores.HIDDEN, gl.float32, gl.SliceLayout(1, layouts.sums(inputs.k.rows)))
+        sums, total = layouts.zeros(inputs.v.width), gl.zeros_like(top)
+        if first < stop:
+            _skip(inputs, rings, step, origin + first)
+            sums, top, total = _attend(
+                inputs, scoring, all, rings, work, served, origin, first, stop, top, total, consumer
+            )
+            step = origin + stop
+        else:
+            channel.release(rings.q.channel, served)
+        _skip(inputs, rings, step, origin + end)
+        _finish(output, scoring, all, work, sums, softmax.scaled_top(scoring, top), total, consumer)
+        served, step = served + 1, origin + end
+        ticket = tickets.receive(rings.tickets, served)
+
+
+@gluon.jit
+def _skip(inputs: Inputs, rings: Rings, begin: gl.tensor, end: gl.tensor) -> None:
+    for step in range(begin, end):
+        channel.wait(rings.k.channel, step)
+        channel.release(rings.k.channel, step)
+        if inputs.staged_bias:
+            channel.wait(rings.bias.channel, step)
+            channel.release(rings.bias.channel, step)
+        channel.wait(rings.v.channel, step)
+        channel.release(rings.v.channel, step)
+
+
+@gluon.jit
+def _attend(
+    inputs: Inputs,
+    scoring: Scoring,
+    all: Sequences,
+    rings: Rings,
+    work: Work,
+    served: gl.tensor,
+    origin: gl.tensor,
+    first: gl.tensor,
+    stop: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    consumer: gl.constexpr,
+) -> gl.tuple:
+    """Key blocks `first` to `stop`, which are at least one. Block b comes at step `origin + b`."""
+    dtype: gl.constexpr = rings.v.tiles.dtype
+    operand: gl.constexpr = layouts.left_operand(inputs.v.width)
+    by_row: gl.constexpr = gl.SliceLayout(1, layouts.sums(inputs.v.width))
+    if inputs.q_in_registers:
+        q = _own(rings.q, served, consumer).load(layouts.left_operand(inputs.k.rows))
+        channel.release(rings.q.channel, served)
+    else:
+        q = _own(rings.q, served, consumer)
+
+    products = hopper.warpgroup_mma_wait(0, (_start_scores(q, rings.k, origin + first),))
+    weights, decay, top, total = _softmax(
+        inputs, scoring, all, rings, work, origin, first, products, top, total, consumer
+    )
+    p, sums = gl.convert_layout(weights.to(dtype), operand), layouts.zeros(inputs.v.width)
+    for block in range(first + 1, stop):
+        step = origin + block
+        scoring_now = _start_scores(q, rings.k, step)
+        if inputs.early:
+            sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
+        channel.wait(rings.v.channel, step - 1)
+        summing = hopper.warpgroup_mma(p, _own(rings.v, step - 1, 0), sums, is_async=True)
+        products = hopper.warpgroup_mma_wait(1, (scoring_now,))
+        weights, decay, top, total = _softmax(
+            inputs, scoring, all, rings, work, origin, block, products, top, total, consumer
+        )
+        # This wait has passed, but its branch stops ptxas from hoisting the next one above the softmax.
+        if inputs.overlap:
+            channel.wait(rings.v.channel, step - 1)
+        sums, p = hopper.warpgroup_mma_wait(0, (summing, p))
+        channel.release(rings.v.channel, step - 1)
+        p = gl.convert_layout(weights.to(dtype), operand)
+        if not inputs.early:
+            sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
+    if not inputs.q_in_registers:
+        channel.release(rings.q.channel, served)
+    if inputs.early:
+        sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
+    last = origin + stop - 1
+    channel.wait(rings.v.channel, last)
+    summing = hopper.warpgroup_mma(p, _own(rings.v, last, 0), sums, is_async=True)
+    sums, p = hopper.warpgroup_mma_wait(0, (summing, p))
+    channel.release(rings.v.channel, last)
+    return sums, top, total
+
+
+@gluon.jit
+def _start_scores(q: gl.tensor, ring: Ring, step: gl.tensor) -> gl.tensor:
+    channel.wait(ring.channel, step)
+    k = _own(ring, step, 0).permute((1, 0))
+    return hopper.warpgroup_mma(q, k, layouts.zeros(k.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _softmax(
+    inputs: Inputs,
+    scoring: Scoring,
+    all: Sequences,
+    rings: Rings,
+    work: Work,
+    origin: gl.tensor,
+    block: gl.tensor,
+    products: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    consumer: gl.constexpr,
+) -> gl.tuple:
+    layout: gl.constexpr = layouts.sums(inputs.k.rows)
+    step, sequence = origin + block, work.sequence
+    channel.release(rings.k.channel, step)
+    row, key = work.first + consumer * ROWS, block * inputs.k.rows
+    down, across = tiles.indices(ROWS, inputs.k.rows, layout)
+    rows, keys = row + down, key + across
+    if inputs.staged_bias:
+        channel.wait(rings.bias.channel, step)
+        bias = _own(rings.bias, step, consumer).load(layout)
+    else:
+        bias = scores.load_bias(scoring, sequence, work.head, rows, keys)
+    on_edge = sequences.crosses_edge(sequence, row, ROWS, key, inputs.k.rows)
+    logits = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)[0]
+    if inputs.staged_bias:
+        channel.release(rings.bias.channel, step)
+    weights, decay, top, total = softmax.step(scoring, logits, top, total)
+    if scoring.drops:
+        weights = gl.where(scores.kept(scoring, all, sequence, work.head, rows, keys), weights, 0.0)
+    return weights, decay, top, total
+
+
+@gluon.jit
+def _finish(
+    output: Output,
+    scoring: Scoring,
+    all: Sequences,
+    work: Work,
+    sums: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    consumer: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = layouts.sums(output.width)
+    by_row: gl.constexpr = gl.SliceLayout(1, layout)
+    top, total = gl.convert_layout(top, by_row, True), gl.convert_layout(total, by_row, True)
+    rows = outputs.tile_rows(output, work, consumer * ROWS + gl.arange(0, ROWS, by_row))
+    if work.partial >= 0:
+        dims = gl.arange(0, output.width, gl.SliceLayout(0, layout))[None, :]
+        outputs.store_partial(output, work, rows, dims, sums, top, total)
+    else:
+        values = sums * outputs.finish(output, scoring, all, work, rows, top, total)[:, None]
+        row, sequence = work.first + consumer * ROWS, work.sequence
+        col = work.part * output.width
+        layouts.store(
+            output.out,
+            sequence.q_batch,
+            work.head,
+            sequence.q_start + row,
+            col,
+            sequence.queries - row,
+            values,
+        )

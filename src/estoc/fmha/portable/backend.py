@@ -1,0 +1,179 @@
+"""The portable kernels from the host: tiles that fit each target's shared memory, and their launches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from estoc.arch import Machine, Target
+from estoc.fmha import schedule, scores, sequences, views
+from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
+from estoc.fmha.output import Output
+from estoc.fmha.portable import backward, forward, tiles
+from estoc.fmha.problem import Problem, Slot
+from estoc.fmha.schedule import Grid
+from estoc.runtime.launch import Int, Launch, Pointer
+
+NAME = "portable"
+FEW_QUERIES = 32  # up to here, attention is bound by reading the keys
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_WIDEST_BYTES = 512  # of a head that tiles hold whole
+_SPARE_BYTES = 2048
+
+# Rows of the tile that stays, rows of the tiles that stream past it, warps, stages.
+_Shape = tuple[int, int, int, int]
+_LAST_RESORTS = [(32, 32, 4, 2), (32, 16, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)]
+
+
+def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
+    for name, dtype in (("inputs", problem.q.dtype), ("output", problem.settings.out_dtype)):
+        if dtype not in (None, *_TYPES):
+            return f"there is no GPU kernel for {dtype} {name}"
+    return None
+
+
+def _start(problem: Problem, backward: bool) -> Config:
+    """The widths. A head too wide to hold is scored in chunks, and its results are made in parts."""
+    k_size, v_size = problem.k.shape[3], problem.v.shape[3]
+    widest = _WIDEST_BYTES // problem.q.dtype.itemsize
+    wide = max(k_size, v_size) > widest
+    most = widest // 2 if wide and backward else widest
+    k_width, v_width = min(padded(k_size, 16), most), min(padded(v_size, 16), most)
+    parts = max(-(-v_size // v_width), -(-k_size // k_width) if backward else 1)
+    return Config(NAME, 0, 0, k_width, v_width, 0, 0, parts=parts, chunk=widest // 4 if wide else 0)
+
+
+def _first_fit(
+    problem: Problem,
+    target: Target,
+    start: Config,
+    shapes: list[_Shape],
+    held: int,
+    place: Callable[..., Config],
+) -> Config:
+    """`held` is the columns in a row of the tile that stays."""
+    size = problem.q.dtype.itemsize
+    thirds = 1.5 if size == 4 else 0  # float32 tiles are also kept as three of bfloat16
+    bias = max(2, problem.bias.dtype.itemsize) if problem.bias else 0
+    for shape in shapes + _LAST_RESORTS:
+        stays, streams, warps, stages = shape
+        streamed = streams * (start.k_width + start.v_width) * size
+        if start.chunk:
+            streamed += (stays + streams) * start.chunk * size
+        needed = stays * held * size * max(1, thirds) * (not start.chunk) + streamed * (stages + thirds)
+        needed += stays * streams * (bias * stages + 4) + _SPARE_BYTES
+        if needed <= target.chip.shared_bytes:
+            break
+    resident = max(1, min(int(target.chip.shared_bytes // needed), 8 // warps))  # at 255 registers a thread
+    return place(
+        replace(start, stages=stages, warps=warps, shared_bytes=int(needed), resident=resident),
+        stays,
+        streams,
+    )
+
+
+def _over_queries(config: Config, stays: int, streams: int) -> Config:
+    return replace(config, tile_m=stays, tile_n=streams)
+
+
+def _over_keys(config: Config, stays: int, streams: int) -> Config:
+    return replace(config, tile_m=streams, tile_n=stays)
+
+
+def forward_config(problem: Problem, target: Target) -> Config:
+    start, queries = _start(problem, False), problem.typical_lengths[0]
+    line = max(start.k_width, start.v_width) * problem.q.dtype.itemsize
+    keys = 64 if line <= 256 and problem.q.dtype != torch.float32 else 32
+    shapes = [(64, keys, 4, 2), (64, 32, 4, 2)]
+    if queries * problem.group <= 16:
+        shapes = [(16, keys, 4, 3), (16, keys, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)]
+    elif queries > FEW_QUERIES:
+        warps = 4 if line <= 128 and keys == 64 else 8
+        shapes = [(128, keys, warps, 3), (128, keys, warps, 2), (128, 32, warps, 2), *shapes]
+    config = _first_fit(problem, target, start, shapes, start.k_width, _over_queries)
+    if queries > FEW_QUERIES:
+        return config
+    pack = max(heads for heads in range(1, config.tile_m + 1) if problem.group % heads == 0)
+    return replace(config, pack=pack)
+
+
+def backward_config(problem: Problem, target: Target, with_dq: bool = False) -> Config:
+    """For dk and dv."""
+    start = _start(problem, True)
+    line = (start.k_width + start.v_width) * problem.q.dtype.itemsize
+    shapes = [(128, 32, 8, 3), (128, 32, 8, 2), (64, 32, 4, 2)] if line <= 512 else []
+    return _first_fit(problem, target, start, shapes, start.k_width + start.v_width, _over_keys)
+
+
+def dq_config(problem: Problem, target: Target) -> Config:
+    start = _start(problem, True)
+    line = (start.k_width + start.v_width) * problem.q.dtype.itemsize
+    shapes = [(128, 64, 8, 3)] if line <= 512 and problem.q.dtype != torch.float32 else []
+    shapes += [(128, 32, 8, 2), (64, 32, 4, 2)]
+    return _first_fit(problem, target, start, shapes, start.k_width + start.v_width, _over_queries)
+
+
+def _inputs(problem: Problem, config: Config) -> tiles.Inputs:
+    q, k, v = map(views.argument, (problem.q, problem.k, problem.v))
+    return tiles.Inputs(q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.chunk)
+
+
+def _step(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, machine: Machine) -> Step:
+    problem, dependent = grid.problem, machine.target.has("pdl")
+    shared = (scores.argument(problem), sequences.argument(problem), schedule.argument(grid, machine))
+    # Triton spends half its stages on fetching page numbers.
+    stages = (
+        2 * config.stages - 1
+        if problem.page_table and not grid.over_keys and not config.chunk
+        else config.stages
+    )
+    args = (_inputs(problem, config), *args, *shared)
+    return Step(Launch(kernel, args, machine.target, grid.tickets, config.warps, stages, 255, dependent))
+
+
+def forward_step(config: Config, grid: Grid, output: Output, machine: Machine) -> Step:
+    return _step(forward.attention_forward, (output,), config, grid, machine)
+
+
+def delta_step(problem: Problem, arrays: BackwardArrays, machine: Machine) -> Step:
+    count, dependent = problem.q.shape[0] * problem.queries * problem.heads, machine.target.has("pdl")
+    width = min(128, padded(problem.v.shape[3], 16))
+    height = 4096 // width
+    args = (
+        *map(views.argument, (arrays.out, arrays.grad)),
+        Pointer(Slot.grad_lse, torch.float32, aligned=False),
+        SAVED.delta,
+        sequences.argument(problem),
+        Int(count),
+        arrays.grad_lse,
+        height,
+        width,
+        dependent,
+    )
+    return Step(
+        Launch(backward.attention_delta, args, machine.target, -(-count // height), dependent=dependent)
+    )
+
+
+def key_gradients(problem: Problem, arrays: BackwardArrays) -> backward.KeyGradients:
+    return backward.KeyGradients(views.argument(arrays.dk), views.argument(arrays.dv), problem.shared_keys)
+
+
+def backward_steps(
+    config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool = False
+) -> list[Step]:
+    args = (views.argument(arrays.grad), SAVED, key_gradients(problem, arrays))
+    grid = Grid(problem, True, config.tile_n, parts=config.parts)
+    return [_step(backward.attention_dk_dv, args, config, grid, machine)]
+
+
+def dq_step(config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine) -> Step:
+    dbias = arrays.dbias
+    result = backward.QueryGradients(
+        dq=views.argument(arrays.dq),
+        dbias=views.argument(dbias, scores=True)._replace(by_row=True) if dbias else False,
+        has_dbias=bool(dbias),
+        added=bool(dbias and dbias.broadcast),
+    )
+    grid = Grid(problem, False, config.tile_m, parts=-(-problem.k.shape[3] // config.k_width))
+    return _step(backward.attention_dq, (views.argument(arrays.grad), SAVED, result), config, grid, machine)

@@ -1,0 +1,87 @@
+"""Softmax over blocks of keys, and its weights again from the log-sum-exp."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from estoc.fmha import sequences
+from estoc.fmha.scores import HIDDEN, LOG2_E, Scoring
+from estoc.fmha.sequences import Sequence, Sequences
+
+# A fused multiply-add keeps the rounding error of top * gain. Below this, that error is under a half.
+_HUGE = tl.constexpr(float(1 << 23))
+
+
+class Saved(NamedTuple):
+    """For each query, as [batch, head, row]."""
+
+    lse: Any
+    delta: Any  # the sum of weight times gradient of weight
+
+
+@triton.jit
+def or_zero(top: tl.tensor) -> tl.tensor:
+    """What to subtract from a row's logits. A row that has seen nothing would give inf - inf."""
+    return tl.where(top == HIDDEN, 0.0, top)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def _gain(scoring: Scoring, top: tl.tensor) -> tl.tensor:
+    """From unscaled logits to powers of two.
+
+    For huge logits it is rounded up to a power of two, so that products are exact. Float32 spaces those
+    logits too widely for the difference to matter.
+    """
+    gain = scoring.scale * LOG2_E
+    rounded = ((gain.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(top) < _HUGE / gain, gain, rounded)
+
+
+@triton.jit
+def step(scoring: Scoring, logits: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Take in one block. Returns its weights, the factor on earlier sums, and the new top and total."""
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    if scoring.fused:
+        gain = _gain(scoring, new_top)
+        shift = or_zero(new_top) * gain
+        decay = tl.exp2(top * _gain(scoring, top) - shift)
+        weights = tl.exp2(tl.fma(logits, gain[:, None], (shift * -1.0)[:, None]))
+    else:
+        # Subtracting first keeps a bias near the type's minimum finite, and float32 inputs exact.
+        decay = exp(top - or_zero(new_top))
+        weights = exp(logits - or_zero(new_top)[:, None])
+    return weights, decay, new_top, tl.fma(total, decay, tl.sum(weights, 1))
+
+
+@triton.jit
+def scaled_top(scoring: Scoring, top: tl.tensor) -> tl.tensor:
+    """The running top as a true logit."""
+    if scoring.fused:
+        return top * scoring.scale
+    else:
+        return top
+
+
+@triton.jit
+def load_saved(
+    scoring: Scoring, saved: Saved, all: Sequences, sequence: Sequence, head: tl.tensor, rows: tl.tensor
+) -> tl.tuple:
+    """The shift that `weights` takes, and delta. Rows that are absent or saw nothing get no weight."""
+    at, valid = sequences.row_number(all, sequence, head, rows), rows < sequence.queries
+    lse = tl.load(saved.lse + at, valid, HIDDEN)
+    shift = tl.where(lse == HIDDEN, HIDDEN, lse * (-LOG2_E if scoring.fused else -1.0))
+    return shift, tl.load(saved.delta + at, valid, 0.0)
+
+
+@triton.jit
+def weights(scoring: Scoring, logits: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    if scoring.fused:
+        return tl.exp2(tl.fma(logits, scoring.scale * LOG2_E, shift))
+    else:
+        return exp(logits + shift)
