@@ -70,6 +70,10 @@ def attention(
     return out, lse
 
 
+def ours(**arguments):
+    return estoc.attention(**arguments, return_lse=True)
+
+
 def results(function, arguments, grads, dtype=None):
     """The outputs, and the gradients if `grads` holds those of the output and perhaps the log-sum-exp."""
     names = [name for name in DIFFERENTIABLE if name in arguments]
@@ -99,7 +103,7 @@ def check(arguments, backward=True, grad_lse=False, **options):
     grads = [torch.randn(*q.shape[:3], v.shape[3]).to(q)] if backward else []
     if grad_lse:
         grads.append(torch.randn(len(q), q.shape[2], q.shape[1]).to(q))
-    found = results(lambda **given: estoc.attention(**given, **options, return_lse=True), arguments, grads)
+    found = results(ours, arguments | options, grads)
     exact, plain = (results(attention, arguments, grads, dtype) for dtype in (torch.float64, None))
     ratios = {name: (error(found[name], exact[name]), error(plain[name], exact[name])) for name in exact}
     assert all(ours <= 2 * theirs < math.inf for ours, theirs in ratios.values()), ratios

@@ -1,8 +1,12 @@
 """Every scenario, forward and backward, on each family of kernels and on the CPU."""
 
 import pytest
+import torch
 from attention import reference
-from attention.scenarios import SCENARIOS
+from attention.scenarios import SCENARIOS, qkv
+
+import estoc
+from estoc.runtime import executor
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -13,3 +17,108 @@ def test_kernels_are_as_exact_as_pytorch(site, name):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_cpu_path_is_as_exact_as_pytorch(name):
     reference.check(SCENARIOS[name]("cpu"), grad_lse=True)
+
+
+@pytest.mark.parametrize("name", ["plain", "window", "heads of 64", "packed", "bias", "mask and dropout"])
+def test_the_portable_kernels_on_hopper(hopper, name):
+    reference.check(SCENARIOS[name](hopper.device), backend="portable")
+
+
+@pytest.mark.parametrize("splits", [2, 5])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "causal, grouped",
+        "packed",
+        "heads of 512",
+        "broadcast bias, soft cap and sinks",
+        "decode from pages of 7",
+    ],
+)
+def test_split_keys(site, name, splits):
+    reference.check(SCENARIOS[name](site.device), backward=False, splits=splits)
+
+
+def test_more_splits_than_the_merge_takes_at_once(site):
+    reference.check(qkv(site.device, 1, 1, 3000, heads=8, kv_heads=2, size=128), backward=False, splits=40)
+
+
+def test_the_last_wave_alone_is_split(hopper):
+    sms = executor.for_device(torch.device(hopper.device)).machine.sms
+    arguments = qkv(hopper.device, sms + 1, 100, 2000, heads=1, size=128)
+    assert estoc.explain(estoc.attention, **arguments).forward.grid.split_items == 1
+    reference.check(arguments, backward=False)
+
+
+def test_the_gradient_of_the_log_sum_exp(site):
+    reference.check(SCENARIOS["plain"](site.device), grad_lse=True)
+
+
+def test_a_float32_output_is_not_rounded(site):
+    arguments = SCENARIOS["plain"](site.device)
+    wide, narrow = estoc.attention(**arguments, out_dtype=torch.float32), estoc.attention(**arguments)
+    assert torch.equal(wide.bfloat16(), narrow) and not torch.equal(wide, narrow.float())
+
+
+@pytest.mark.parametrize(
+    "name", ["causal, grouped", "heads of 256", "packed", "broadcast bias, soft cap and sinks"]
+)
+def test_deterministic_mode_repeats_every_bit(site, name, deterministic):
+    arguments = SCENARIOS[name](site.device)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        runs.append(reference.check(arguments))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_deterministic_mode_refuses_keys_that_may_be_shared(site, deterministic):
+    with pytest.raises(estoc.UnsupportedError, match="not deterministic"):
+        reference.check(SCENARIOS["gappy"](site.device))
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS, in the reference, would refuse
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_blocks_and_roles_gives_the_same_output(seed):
+    arguments = SCENARIOS["packed"]("cpu")
+    with estoc.simulate("sm_90a", sms=3):
+        expected = estoc.attention(**arguments, splits=1)
+    with estoc.simulate("sm_90a", sms=5, resident=1 + seed, seed=seed):
+        assert torch.equal(reference.check(arguments, splits=1)["out"], expected)
+
+
+def test_blocks_outside_the_band_are_skipped(site):
+    """A block that was computed would carry its NaN into the sums, whatever its weights."""
+    arguments = qkv(site.device, 1, 128, 1024, size=128) | {"window": (128, 0)}
+    expected = estoc.attention(**arguments)
+    arguments["v"][:, :768] = torch.nan
+    assert torch.equal(estoc.attention(**arguments), expected)
+
+
+def test_the_sum_of_the_output_has_a_gradient(site):
+    arguments = SCENARIOS["plain"](site.device)
+    out, lse = estoc.attention(**arguments, return_lse=True)
+    expected = estoc.attention_backward(torch.ones_like(out), out, lse, **arguments).v
+    estoc.attention(**arguments | {"v": arguments["v"].requires_grad_()}).sum().backward()
+    assert torch.equal(arguments["v"].grad, expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_heads_first(site, order):
+    arguments = SCENARIOS["causal, top left"](site.device)
+    expected = reference.results(reference.ours, arguments, [arguments["q"]])
+    leaves = [
+        arguments[name].permute(order).contiguous().permute(order).transpose(1, 2).requires_grad_()
+        for name in "qkv"
+    ]
+    out = estoc.scaled_dot_product_attention(*leaves, is_causal=True)
+    out.backward(leaves[0].detach())
+    assert out.stride() == leaves[0].stride()
+    assert torch.equal(out.transpose(1, 2), expected["out"])
+    assert torch.equal(leaves[1].grad.transpose(1, 2), expected["dk"])

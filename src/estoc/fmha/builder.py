@@ -143,7 +143,7 @@ def _split(config: Config, grid: Grid, machine: Machine) -> Forward:
     bandwidth = 1e3 * chip.gbytes_per_s * _SHARE_OF_BANDWIDTH
     if queries <= grid.tile:  # no other tile shares these keys
         step = max(step, config.tile_n * columns * size / bandwidth)
-    item = longest * step * slots
+    item = longest * step * chip.sms * config.resident
     partial = 2 * 4 * min(queries * config.pack, config.tile_m) * config.v_width / bandwidth
 
     def priced(split_items: int, splits: int) -> Forward:

@@ -12,7 +12,7 @@ from estoc.arch import Machine, Target
 from estoc.gemm import builder
 from estoc.gemm.options import Options
 from estoc.gemm.problem import Problem
-from estoc.ops import lowering, products
+from estoc.ops import attention_explain, lowering, products
 from estoc.runtime import executor
 
 _RUNNERS_UP = 5
@@ -109,3 +109,4 @@ def _explain_product(
 EXPLAINERS: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys(
     (products.matmul, products.addmm, products.linear), _explain_product
 )
+EXPLAINERS |= dict.fromkeys(attention_explain.FUNCTIONS, attention_explain.explain)

@@ -1,0 +1,77 @@
+"""What only a GPU can show: long runs, graphs, streams and memory."""
+
+import pytest
+import torch
+from attention import reference
+from attention.scenarios import SCENARIOS, qkv
+
+import estoc
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_many_tiles_on_every_sm(size, causal):
+    arguments = qkv("cuda", 3, 1500, 1700, heads=16, kv_heads=8, size=size) | {"causal": causal}
+    out = reference.check(arguments)["out"]
+    assert all(torch.equal(estoc.attention(**arguments), out) for _ in range(10))
+
+
+def test_long_float32_sums_keep_their_precision():
+    arguments = qkv("cuda", 1, 256, 16384, dtype=torch.float32)
+    arguments["v"] = arguments["v"].abs()  # tensor cores truncate, which shows when terms share a sign
+    reference.check(arguments, splits=1)
+
+
+def test_memory_is_linear_in_the_length():
+    q, k, v = (each.requires_grad_() for each in qkv("cuda", 1, 1 << 16, 1 << 16, heads=1, size=128).values())
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    estoc.attention(q, k, v, causal=True).backward(q.detach())
+    assert torch.cuda.max_memory_allocated() - before < 8 * q.nbytes
+
+
+def test_dropout_follows_the_generator_in_a_graph():
+    arguments = SCENARIOS["mask and dropout"]("cuda")
+    del arguments["seed"]
+    torch.manual_seed(5)
+    eager = [estoc.attention(**arguments) for _ in range(2)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = estoc.attention(**arguments)
+    torch.manual_seed(5)
+    for expected in eager:
+        graph.replay()
+        assert torch.equal(out, expected)
+    assert not torch.equal(*eager)
+
+
+def test_a_graph_reads_new_lengths():
+    arguments = SCENARIOS["padded"]("cuda")
+    estoc.attention(**arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = estoc.attention(**arguments)
+    arguments["k_lengths"] //= 2
+    graph.replay()
+    assert torch.equal(out, estoc.attention(**arguments))
+
+
+def test_two_streams_at_once():
+    arguments = qkv("cuda", 4, 2000, 2000, heads=8, size=128) | {"causal": True}
+    expected, outs = estoc.attention(**arguments), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 4:
+        with torch.cuda.stream(stream):
+            outs.append(estoc.attention(**arguments))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for out in outs)
+
+
+def test_indices_on_the_host_are_checked_and_copied():
+    arguments = SCENARIOS["padded"]("cuda")
+    lengths = arguments["k_lengths"].cpu()
+    assert torch.equal(estoc.attention(**arguments | {"k_lengths": lengths}), estoc.attention(**arguments))
+    with pytest.raises(ValueError, match="k_lengths"):
+        estoc.attention(**arguments | {"k_lengths": lengths + 1})
