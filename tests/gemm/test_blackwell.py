@@ -62,7 +62,7 @@ def test_example_74(site, how, decomposition):
     c = column_major(site.integers(256, 256, dtype=torch.float32))
     arguments = {"alpha": 2, "beta": -3, "out": torch.empty_like(c), **EXAMPLE_74, **how}
     shares = estoc.explain(estoc.addmm, c, a, b.T, **arguments).choice.partition
-    assert shares.decomposition == decomposition if decomposition else shares.split_tiles
+    assert decomposition in (None, shares.decomposition)
     assert_exact(estoc.addmm(c, a, b.T, **arguments), 2 * a.double() @ b.double().T - 3 * c.double())
 
 

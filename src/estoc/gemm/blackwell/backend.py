@@ -13,12 +13,11 @@ from estoc.gemm.blackwell import geometry
 from estoc.gemm.blackwell.estimate import estimate
 from estoc.gemm.blackwell.kernel import Mainloop, blackwell_gemm
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.partition import Partition, cdiv
+from estoc.gemm.partition import Partition
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Launch
 
-# 3.8 compiles the kernel, but its releasing atomic does not wait for the other blocks of the cluster, so
-# the fix-up would race.
+# In 3.8 a releasing atomic does not wait for the other blocks of the cluster, so the fix-up would race.
 OLDEST_TRITON = (3, 9)
 
 _LANES = geometry.LANES.value
@@ -117,12 +116,12 @@ class Blackwell:
         programs = max(partition.units, min(partition.whole_tiles, _MOST_PROGRAMS))
         schedule = scheduler.argument(partition)._replace(blocks=divisor(programs))
 
-        # A thread holds at most 128 sums, and to the fix-up the halves of a wider tile are two roles. With so
-        # many registers, no more blocks fit on an SM than its tensor memory can serve.
-        halves = cdiv(n, 128)
-        stacked = replace(partition.grid, tile_m=halves * blocks * _LANES, tile_n=n // halves)
+        # To the fix-up, each strip of columns is a role. A strip takes so many registers that no more blocks
+        # fit on an SM than its tensor memory can serve.
+        strips = n // geometry.strip_cols(n, problem)
+        stacked = replace(partition.grid, tile_m=strips * blocks * _LANES, tile_n=n // strips)
         adding = fixup.argument(
-            replace(partition, grid=stacked), problem.workspace_slot, halves, deterministic, 64 * blocks
+            replace(partition, grid=stacked), problem.workspace_slot, strips, deterministic, 64 * blocks
         )
         args = (mainloop, writing, schedule, adding, epilogue.argument(problem))
         return Launch(blackwell_gemm, args, target, programs, dependent=True, cluster=blocks)

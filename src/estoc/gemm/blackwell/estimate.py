@@ -1,6 +1,7 @@
 """A product's time on Blackwell, from data sheets and round guesses. Nothing here was measured on one."""
 
 from estoc.arch import Machine
+from estoc.gemm.blackwell.geometry import strip_cols
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.problem import Problem
@@ -23,7 +24,7 @@ def estimate(config: Config, problem: Problem, partition: Partition, machine: Ma
         steps = cdiv(partition.split_tiles * grid.k_steps, partition.units)
         parts = cdiv(partition.units, partition.split_tiles)
         time += cdiv(partition.units, partition.resident) * (steps * step + moving_sums)
-        time += _MEETING_MICROSECONDS * cdiv(n, 128)  # the halves of a wide tile meet in turn
+        time += _MEETING_MICROSECONDS * n / strip_cols(n, problem)  # the strips meet in turn
         time += moving_sums * max(1, parts / 8)  # up to 8 blocks share the adding
     memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 1e3)
     return _LAUNCH_MICROSECONDS + max(time, memory)

@@ -160,7 +160,7 @@ def _write(
     buffers: Buffers,
     staging: gl.shared_memory_descriptor,
 ) -> None:
-    """Take each tile's sums into registers and write them out: in two halves, if they are too many."""
+    """Take each tile's sums into registers and write them out, a strip of columns at a time."""
     layout: gl.constexpr = geometry.chunk_layout(output.chunk_cols, gl.num_ctas())
     if output.by_tma:
         ptx.prefetch_map(output.matrix.tma.symbol)
@@ -171,14 +171,14 @@ def _write(
             work = scheduler.work(schedule, block, index)
             channel.wait(buffers.finished, tile)
             sums = _stacked(mainloop, buffers.sums.index(channel.stage(buffers.finished, tile)))
-            for half in gl.static_range(fixup.roles):
-                chunks = ()
-                for left in gl.static_range(half * fixup.cols, (half + 1) * fixup.cols, output.chunk_cols):
+            for strip in gl.static_range(fixup.roles):
+                chunks: gl.tuple = ()
+                for left in gl.static_range(strip * fixup.cols, (strip + 1) * fixup.cols, output.chunk_cols):
                     chunks += (sums.slice(left, output.chunk_cols).load(layout),)
-                if half == fixup.roles - 1:
+                if strip == fixup.roles - 1:
                     channel.release(buffers.finished, tile)
-                shifted = _shifted(mainloop, fixup, work, half)
-                outputs.finish(output, schedule, fixup, epilogue, shifted, staging, chunks, layout, half)
+                shifted = _shifted(mainloop, fixup, work, strip)
+                outputs.finish(output, schedule, fixup, epilogue, shifted, staging, chunks, layout, strip)
             tile += 1
         block = takeover.next_block(buffers.replies, turn)
         turn += 1
@@ -197,10 +197,10 @@ def _stacked(
 
 @gluon.jit
 def _shifted(
-    mainloop: Mainloop, fixup: fixups.Fixup, work: scheduler.Work, half: gl.constexpr
+    mainloop: Mainloop, fixup: fixups.Fixup, work: scheduler.Work, strip: gl.constexpr
 ) -> scheduler.Work:
-    """The way out takes halves and blocks to lie one above the other. Move the corner to make up for that."""
-    row, col = work.row - half * fixup.rows, work.col + half * fixup.cols
+    """The way out takes strips and blocks to lie one above the other. Move the corner to make up for that."""
+    row, col = work.row - strip * fixup.rows, work.col + strip * fixup.cols
     if mainloop.across > 1:
         column = ptx.cluster_rank() // mainloop.down
         row -= column * (mainloop.down * geometry.LANES)

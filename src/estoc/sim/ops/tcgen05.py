@@ -30,6 +30,16 @@ class TensorMemory(Shared):
     def slice(self, start: int, length: int, dim: int = 1) -> Shared:
         return super().slice(start, length, dim)
 
+    def reinterpret(self, dtype: Any = None, shape: Any = None, layout: Any = None) -> Shared:
+        view = super().reinterpret(dtype, shape, layout)
+        if view.bits.shape != self.bits.shape or view.format.size != self.format.size:
+            raise SimulationError(
+                "unsupported", "moving tensor memory between lanes and columns has no model"
+            )
+        return view
+
+    _reinterpret = reinterpret
+
     def load(self, layout: Any = None) -> Tensor:
         _need_warpgroup()
         return super().load(layout)
