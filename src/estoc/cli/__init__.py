@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from estoc.cli import bench, explain, gemm, info
+from estoc.cli import bench, build, check, explain, gemm, info
 from estoc.errors import ArgumentError, UnsupportedError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 app.command()(gemm.gemm)
 app.command()(explain.explain)
 app.command()(info.info)
+app.command()(check.check)
+app.command()(build.build)
 app.command()(bench.bench)
 
 

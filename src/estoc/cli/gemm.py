@@ -62,6 +62,8 @@ def gemm(
         print(f"Problem size: {m}x{n}x{k}")
         a, b, c = samples.product((m, n, k), samples.read_layout(layout), tuple(types), device)
         arguments = {"alpha": alpha, "beta": beta, "out": torch.empty_like(c), **options}
+        if preferred_cluster_m or preferred_cluster_n:
+            arguments["preferred_cluster"] = _first_legal([clusters.pop(0)], (c, a, b), arguments)
         arguments["cluster"] = _first_legal(clusters, (c, a, b), arguments)
         _show_choice(estoc.explain(estoc.addmm, c, a, b, **arguments), options)
 

@@ -1,0 +1,89 @@
+"""`estoc check`: each family of kernels on this GPU, in a process of its own."""
+
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from estoc.cli import flags
+from estoc.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from estoc.bench.trial import Outcome
+
+
+class ChildError(Exception):
+    """The child raised an error, died, or ran out of time."""
+
+
+def check(
+    family: Annotated[list[str] | None, typer.Argument(help="As in gemm/blackwell. By default all.")] = None,
+    arch: flags.Arch = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds for each family, compiling included.")] = 600,
+) -> None:
+    """Check each kernel family on this GPU. A Blackwell one that is right and faster becomes the default."""
+    import rich
+    from rich.table import Table
+    from rich.text import Text
+
+    from estoc import arch as archs
+    from estoc.bench import trial
+
+    if unknown := set(family or ()) - set(trial.FAMILIES):
+        raise ArgumentError(f"family: {min(unknown)!r} is not one of {', '.join(trial.FAMILIES)}")
+    if arch:
+        archs.resolve(arch)  # a misspelling is the caller's error, not a family's
+    outcomes = {}
+    for name in family or trial.FAMILIES:
+        with rich.get_console().status(f"Checking {name}"):
+            try:
+                outcomes[name] = in_child(_try_family, (name, arch), timeout)
+            except ChildError as error:
+                outcomes[name] = trial.Outcome("FAILED", str(error))
+
+    table = Table("Family", "Result", "Cases", "Against portable", "Note", box=None)
+    for name, outcome in outcomes.items():
+        speed = f"{outcome.speedup:.2f}x" if outcome.speedup else ""
+        table.add_row(name, outcome.result, str(outcome.cases or ""), speed, Text(outcome.note))
+    print(max(outcome.machine for outcome in outcomes.values()))
+    rich.print(table)
+    if any(outcome.result == "FAILED" for outcome in outcomes.values()):
+        raise typer.Exit(1)
+
+
+def _try_family(family: str, arch: str | None) -> "Outcome":
+    from estoc.bench import trial
+
+    with flags.running_on(arch) as device:
+        return trial.run(family, device)
+
+
+def in_child(function: Callable[..., Any], args: tuple[Any, ...], seconds: float) -> Any:
+    """Only ending its process frees the GPU of a kernel that hangs, or of one that has faulted."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(sender, function, args))
+    child.start()
+    sender.close()
+    try:
+        if not receiver.poll(seconds):
+            raise ChildError(f"no answer in {seconds:g} s")
+        answer = receiver.recv()
+    except EOFError:
+        child.join()
+        raise ChildError(f"the process died with exit code {child.exitcode}") from None
+    finally:
+        child.kill()
+        child.join()
+    if isinstance(answer, ChildError):
+        raise answer
+    return answer
+
+
+def _answer(sender: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    try:
+        sender.send(function(*args))
+    except Exception as error:
+        sender.send(ChildError(f"{type(error).__name__}: {error}"))
