@@ -101,10 +101,9 @@ class Forward:
             self._plan(
                 _readable(operands.rows_first(settings.heads_first)) if self._copies else operands, results
             )
-        elif device.type != "meta":
+        else:
             seen = results._replace(out=out.transpose(1, 2)) if settings.heads_first else results
-            with torch.autocast(device.type, enabled=False):
-                attention_torch.forward(operands.rows_first(settings.heads_first), settings, seen)
+            attention_torch.forward(operands.rows_first(settings.heads_first), settings, seen)
         return results
 
 

@@ -3,9 +3,10 @@
 It follows the kernels: float32 arithmetic, the same dropout pattern, and memory linear in the length.
 """
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from estoc.fmha.request import Gradients, Operands, Results, Settings
 
 _SCORES_AT_ONCE = 1 << 24
 _LOW_WORD = 0xFFFFFFFF
+_Result = TypeVar("_Result")
 
 
 class _Piece(NamedTuple):
@@ -30,7 +32,18 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _without_autocast(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    @functools.wraps(function)
+    def run(*arguments: Any) -> _Result:
+        with torch._C._DisableAutocast():
+            return function(*arguments)
+
+    return run
+
+
 def _pieces(operands: Operands, settings: Settings) -> Iterator[_Piece]:
+    if operands.q.is_meta or not operands.q.numel():
+        return
     q_starts, k_starts, lengths = (None if each is None else each.tolist() for each in operands[5:8])
     table, (_, heads, queries, keys) = operands.page_table, operands.score_shape
     alike = all(each is None for each in operands[5:9])
@@ -115,6 +128,7 @@ def _dropout(operands: Operands, settings: Settings, piece: _Piece, like: Tensor
     return (bits >> 8 >= threshold).to(like.dtype) * settings.kept_scale
 
 
+@_without_autocast
 def forward(operands: Operands, settings: Settings, results: Results) -> None:
     out, lse, rest = results
     sinks = -math.inf if operands.sinks is None else operands.sinks[:, None, None]
@@ -123,7 +137,7 @@ def forward(operands: Operands, settings: Settings, results: Results) -> None:
         lse[..., None] = sinks
     if rest is not None:
         rest.zero_()
-    for piece in _pieces(operands, settings) if operands.q.numel() else ():
+    for piece in _pieces(operands, settings):
         q, k, v = _tiles(operands, piece)
         logits = torch.nn.functional.pad(_logits(operands, settings, piece, q, k)[0], (0, 1))
         logits[..., -1:] = sinks
@@ -141,6 +155,7 @@ def forward(operands: Operands, settings: Settings, results: Results) -> None:
             ]
 
 
+@_without_autocast
 def backward(
     operands: Operands,
     settings: Settings,
@@ -157,7 +172,7 @@ def backward(
     dq, dk, dv = (torch.zeros_like(tensor, dtype=wide) for tensor in (operands.q, operands.k, operands.v))
     dbias = torch.zeros_like(operands.bias, dtype=wide) if bias and operands.bias is not None else None
     lse = lse.masked_fill(lse == -math.inf, math.inf)
-    for piece in _pieces(operands, settings) if operands.q.numel() else ():
+    for piece in _pieces(operands, settings):
         q, k, v = _tiles(operands, piece)
         logits, slope = _logits(operands, settings, piece, q, k)
         weights = (logits - lse[piece.batch, :, piece.rows, None]).exp()
