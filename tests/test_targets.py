@@ -20,6 +20,7 @@ from estoc.gemm import epilogue
 from estoc.gemm.blackwell.backend import OLDEST_TRITON
 from estoc.ops import ahead
 from estoc.runtime import cache, executor
+from estoc.sim.translate import resolve
 
 BF16, F32 = torch.bfloat16, torch.float32
 needs_blackwell = pytest.mark.skipif(arch.triton_version() < OLDEST_TRITON, reason="needs a later Triton")
@@ -178,11 +179,8 @@ def test_a_check_approves_only_what_is_right_and_faster(pretend_b200, monkeypatc
         monkeypatch.setattr(trial, "_speedup", lambda *_, speedup=speedup: speedup)
         assert trial.run("gemm/blackwell", "cpu").result == "passed"
         assert pretend_b200() == default
-    monkeypatch.setattr(
-        epilogue,
-        "apply",
-        lambda ending, batch, rows, cols, sums: (sums + 1).to(ending.out.base.dtype.element_ty),
-    )
+    apply = resolve(epilogue.apply)
+    monkeypatch.setattr(epilogue, "apply", lambda *args: apply(*args[:-1], args[-1] + 1))
     assert "wrong result" in trial.run("gemm/blackwell", "cpu").note
     assert pretend_b200() == "portable"
 
