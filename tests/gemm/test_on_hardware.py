@@ -146,3 +146,24 @@ def test_follows_the_tensors_to_another_device():
     a, b = integers(128, 8192).to("cuda:1"), integers(8192, 128).to("cuda:1")
     assert_product(estoc.matmul(a, b), a, b)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("cluster", [(1, 2), (2, 2), (4, 1)], ids=str)
+def test_clusters_whose_blocks_share_sms_with_other_launches(hopper, cluster):
+    """Light blocks fit two to an SM, so overlapping launches and other streams mix with a cluster's."""
+    sets = [(integers(5272, 424), integers(680, 424).T) for _ in range(8)]
+    options = {"tile": (64, 64, 64), "stages": 6, "cluster": cluster}
+    estoc.matmul(*sets[0], **options)
+    graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
+    results = []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results += [estoc.matmul(a, b, **options) for a, b in sets]
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(10):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for result, (a, b) in zip(results, sets * 2, strict=True):
+            assert_product(result, a, b)

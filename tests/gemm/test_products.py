@@ -1,5 +1,7 @@
 """The kernels give the exact product, whatever the shape, layout or decomposition."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -37,25 +39,39 @@ def test_layouts_and_output_orders(site, layout, by_columns, m, n, k, margin):
     assert untouched()
 
 
-def menu(site, a, b):
-    return dict.fromkeys(
-        choice.config for choice in estoc.explain(estoc.matmul, a, b, arch=site.target).choices
-    )
+SPLITS = ({"decomposition": "data_parallel"}, {"decomposition": "stream_k"}, {"splits": 2}, {"splits": 5})
 
 
-@pytest.mark.parametrize("index", range(14))
-def test_every_kernel_on_the_menu_under_every_decomposition(site, index):
-    a, b = site.integers(296, 840), site.integers(328, 840).T
-    configs = list(menu(site, a, b))
-    assert len(configs) <= 14
-    for config in configs[index : index + 1]:
-        for how in (
-            {"decomposition": "data_parallel"},
-            {"decomposition": "stream_k"},
-            {"splits": 2},
-            {"splits": 5},
-        ):
-            assert_product(estoc.matmul(a, b, **config.options(), **how), a, b)
+def menu(site):
+    """One configuration for each binary that the builder picks from, for narrow weights and for wide ones."""
+    x, weights = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"), (1024, 4096)
+    choices = [c for n in weights for c in estoc.explain(estoc.linear, x, x[:n], arch=site.target).choices]
+    configs = {choice.config for choice in choices}
+    return sorted((c for c in configs if c.backend != "hopper" or c.cluster == (1, 1)), key=str)
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_every_kernel_on_the_menu_under_every_decomposition(site, share):
+    a, b = site.integers(296, 1352), site.integers(328, 1352).T
+    configs = menu(site)[share::4]
+    assert configs
+    for config, how in itertools.product(configs, SPLITS):
+        assert_product(estoc.matmul(a, b, **config.options(), **how), a, b)
+
+
+@pytest.mark.parametrize("cluster", [(1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("tile", "schedule", "stages"),
+    [((128, 96, 64), "cooperative", 4), ((128, 128, 64), "pingpong", 3), ((64, 64, 128), "cooperative", 3)],
+    ids=str,
+)
+def test_clusters_share_loads_in_either_order(hopper, cluster, tile, schedule, stages):
+    a, b = hopper.integers(328, 712), hopper.integers(712, 408)
+    for how, (left, right) in zip(SPLITS, [(a, b), (column_major(a), column_major(b))] * 2, strict=True):
+        result = estoc.matmul(
+            left, right, tile=tile, schedule=schedule, stages=stages, cluster=cluster, **how
+        )
+        assert_product(result, a, b)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 import estoc
-from estoc.device import channel, ptx
+from estoc.device import channel, ptx, team
 from estoc.sim import SimulationError, simulate
 from estoc.sim.translate import resolve
 
@@ -59,11 +59,11 @@ COLLISION = ("in flight", "overwritten")
 FAULTS = {
     "missing wait": (channel, "wait", leave_out, (*COLLISION, "barrier")),
     "wrong phase": (mbarrier, "wait", other_phase, (*COLLISION, "deadlock")),
-    "arrival count too high": (channel, "allocate", miscount(+1), ("deadlock",)),
-    "arrival count too low": (channel, "allocate", miscount(-1), (*COLLISION, "deadlock")),
+    "arrival count too high": (team, "allocate", miscount(+1), ("deadlock",)),
+    "arrival count too low": (team, "allocate", miscount(-1), (*COLLISION, "deadlock")),
     "release before the MMA ends": (hopper, "warpgroup_mma_wait", one_more_outstanding, COLLISION),
-    "too many bytes": (mbarrier, "expect", scale_bytes(2), ("deadlock",)),
-    "too few bytes": (mbarrier, "expect", scale_bytes(0.5), (*COLLISION, "barrier")),
+    "too many bytes": (ptx, "expect", scale_bytes(2), ("deadlock",)),
+    "too few bytes": (ptx, "expect", scale_bytes(0.5), (*COLLISION, "barrier")),
     "missing fence": (hopper, "fence_async_shared", leave_out, ("missing fence",)),
     "missing store wait": (tma, "store_wait", leave_out, COLLISION),
     "missing wait for the previous kernel": (ptx, "wait_for_previous_kernel", leave_out, ("early access",)),
@@ -87,14 +87,11 @@ def test_a_fault_in_the_hopper_kernel_is_caught(monkeypatch, fault, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_early_release_is_caught(monkeypatch, seed):
-    release = resolve(channel.release)
+    def release_this_stage(release, blocks, ring, step, pred=None):
+        if pred is not None:  # in the loop, which hands back the stage before
+            yield from release(blocks, ring, step + 1)
 
-    def wait_and_release(wait, ring, step):
-        yield from wait(ring, step)
-        yield from release(ring, step)
-
-    plant(monkeypatch, channel, "wait", wait_and_release)
-    plant(monkeypatch, channel, "release", leave_out)
+    plant(monkeypatch, team, "release", release_this_stage)
     with pytest.raises(SimulationError, match=r"^(in flight|overwritten): [\s\S]*warpgroup_mma\("):
         multiply(seed, **HOPPER)
 
@@ -105,3 +102,12 @@ def test_a_fault_in_the_fixup_is_caught(monkeypatch, name, fault, backend):
     plant(monkeypatch, tl, name, fault)
     with pytest.raises(SimulationError, match=r"^race: [\s\S]*fixup\.py:\d+"):
         multiply(0, backend=backend, decomposition="split_k", splits=3)
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("join", ("barrier",)), ("leave", ("in flight",))])
+def test_a_fault_between_the_blocks_of_a_team_is_caught(monkeypatch, name, kinds):
+    multiply(0, cluster=(2, 2), **HOPPER)
+    plant(monkeypatch, team, name, leave_out)
+    with pytest.raises(SimulationError) as caught:
+        multiply(0, cluster=(2, 2), **HOPPER)
+    assert caught.value.kind in kinds

@@ -24,9 +24,9 @@ def _cases(name: str, seed: int, count: int | None) -> list[Case]:
         Case(
             str(shape),
             2 * shape.m * shape.n * shape.k,
-            functools.partial(_inputs, shape),
+            functools.partial(inputs, shape),
             rivals,
-            _checker,
+            checker,
             _kernel,
         )
         for shape in shapes.draw(name, seed, count)
@@ -36,7 +36,7 @@ def _cases(name: str, seed: int, count: int | None) -> list[Case]:
 SUITES: dict[str, Suite] = {name: functools.partial(_cases, name) for name in shapes.SETS}
 
 
-def _inputs(shape: shapes.Shape) -> list[Tensor]:
+def inputs(shape: shapes.Shape) -> list[Tensor]:
     sizes = zip(((shape.m, shape.k), (shape.k, shape.n)), shape.layout, strict=True)
     return [samples.matrix(*size, letter, torch.bfloat16, "cuda").normal_() for size, letter in sizes]
 
@@ -53,7 +53,7 @@ def _padded_matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(padded(a), padded(b))[: a.shape[0], : b.shape[1]]
 
 
-def _checker(a: Tensor, b: Tensor) -> Callable[[Tensor], bool]:
+def checker(a: Tensor, b: Tensor) -> Callable[[Tensor], bool]:
     """Element by element: one rounding to bf16, and a margin for float32 sums of K normal products."""
     expected = a.double() @ b.double()
     allowed = expected.abs() * 2**-8 + a.shape[1] ** 0.5 * 2**-9

@@ -126,7 +126,7 @@ def _show_speed(a: "Tensor", b: "Tensor", c: "Tensor", arguments: dict[str, Any]
     from estoc.bench import timing
 
     scales = {"alpha": arguments["alpha"], "beta": arguments["beta"]}
-    widened = {"out_dtype": c.dtype} if c.dtype != a.dtype else {}
+    widened: dict[str, Any] = {"out_dtype": c.dtype} if c.dtype != a.dtype else {}
 
     def theirs(c: "Tensor", a: "Tensor", b: "Tensor") -> "Tensor":
         if not c.is_contiguous():  # PyTorch writes rows, so give it the transposed problem

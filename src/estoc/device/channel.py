@@ -43,14 +43,14 @@ def stage(channel: Channel, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _phase(channel: Channel, step: gl.tensor) -> gl.tensor:
+def phase(channel: Channel, step: gl.tensor) -> gl.tensor:
     return (step.to(gl.uint32) // channel.full.shape[0]).to(gl.int32) & 1
 
 
 @gluon.jit
 def wait_until_free(channel: Channel, step: gl.tensor) -> None:
     # A fresh barrier counts as having passed phase 1, so the first lap does not wait.
-    mbarrier.wait(channel.empty.index(stage(channel, step)), _phase(channel, step) ^ 1)
+    mbarrier.wait(channel.empty.index(stage(channel, step)), phase(channel, step) ^ 1)
 
 
 @gluon.jit
@@ -65,7 +65,7 @@ def acquire(channel: Channel, step: gl.tensor, size: gl.constexpr) -> gl.shared_
 @gluon.jit
 def wait(channel: Channel, step: gl.tensor) -> None:
     """Consumer: wait until the stage is filled."""
-    mbarrier.wait(channel.full.index(stage(channel, step)), _phase(channel, step))
+    mbarrier.wait(channel.full.index(stage(channel, step)), phase(channel, step))
 
 
 @gluon.jit

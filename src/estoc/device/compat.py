@@ -1,7 +1,8 @@
-"""Calls that were renamed between Triton 3.6 and 3.9."""
+"""Calls that were renamed or added between Triton 3.6 and 3.9."""
 
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -10,3 +11,17 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )
+
+if hasattr(gl, "inline_asm"):
+
+    @gluon.jit
+    def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+        return gl.inline_asm("mov.u32 $0, $1;", "=r,r", (buffer,), gl.int32)
+
+else:
+
+    @gluon.jit
+    def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+        """Inline PTX cannot take a buffer yet. The compiler step turns this invalidation into a move."""
+        mbarrier.invalidate(reinterpret(buffer, gl.int64, [1], mbarrier.MBarrierLayout()))
+        return gl.inline_asm_elementwise("mov.u32 $0, invalidated;", "=r", (), gl.int32, False, 1)

@@ -17,13 +17,15 @@ class Divisor(NamedTuple):
 def divisor(value: int) -> Divisor:
     # Rounding the reciprocal up at this precision is exact for every dividend below 2**31.
     shift = 31 + (value - 1).bit_length()
-    return Divisor(Int(value), Int(-(-(1 << shift) // value), bits=64), Int(shift))
+    magic = -(-(1 << shift) // value)  # it has 32 bits, and travels as an int32
+    return Divisor(Int(value), Int(magic - (1 << 32)), Int(shift))
 
 
 @triton.jit
 def divide(dividend: tl.tensor, by: Divisor) -> tl.tensor:
     """For a non-negative int32."""
-    return ((dividend.to(tl.int64) * by.magic) >> by.shift).to(tl.int32)
+    product = dividend.to(tl.uint32).to(tl.uint64) * by.magic.to(tl.uint32).to(tl.uint64)
+    return (product >> by.shift.to(tl.uint64)).to(tl.int32)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from estoc.arch import Target
+from estoc.arch import Machine, Target
 from estoc.device import ptx, tiles
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.gemm import strided
@@ -49,6 +49,12 @@ def _as_lines(matrix: Matrix) -> Matrix:
     return matrix if matrix.fast_axis else matrix.transposed()
 
 
+def microseconds(problem: Problem, sources: Sequence[Matrix], machine: Machine) -> float:
+    """The copy runs at the memory's speed, writes included."""
+    size = sum(map(problem.bytes_of, sources))
+    return 0.7 + 2 * size / (machine.target.chip.gbytes_per_s * 900) if sources else 0
+
+
 def launch(problem: Problem, pairs: Sequence[tuple[Matrix, Matrix]], target: Target) -> Launch:
     copies = [_copy(problem, _as_lines(source), _as_lines(copy)) for source, copy in pairs]
     blocks = sum(copy.extent.blocks.value for copy in copies)
@@ -73,22 +79,25 @@ def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:
 def align_operands(first: Copy, second: Copy, dependent: gl.constexpr) -> None:
     if dependent:
         ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
     if gl.program_id(0) < first.extent.blocks:
-        _copy_block(first, gl.program_id(0))
+        _copy_block(first, gl.program_id(0), dependent)
     else:
-        _copy_block(second, gl.program_id(0) - first.extent.blocks)
+        _copy_block(second, gl.program_id(0) - first.extent.blocks, dependent)
 
 
 @gluon.jit
-def _copy_block(copy: Copy, block: gl.tensor) -> None:
+def _copy_block(copy: Copy, block: gl.tensor, dependent: gl.constexpr) -> None:
     per_word: gl.constexpr = 64 // copy.source.base.dtype.element_ty.primitive_bitwidth
     block, left = divide_with_rest(block, copy.extent.across)
     block, top = divide_with_rest(block, copy.extent.down)
     batch = divide_with_rest(block, copy.extent.inner_batch)
     top, left = top * _LINES, left * (_WORDS * per_word)
     rows, cols = tiles.indices(_LINES, _WORDS, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
-    rows += top
+    words = strided.Block(batch, top, left, rows, cols * per_word)
+
+    if dependent:
+        ptx.prefetch(*strided.locate(copy.source, words))
+        ptx.wait_for_previous_kernel()
 
     # Aligned words overhang what is wanted. That is harmless, except at the two ends of the tensor.
     start = batch[0] * copy.source.outer_stride + batch[1] * copy.source.inner_stride + left
@@ -98,21 +107,21 @@ def _copy_block(copy: Copy, block: gl.tensor) -> None:
         start + bottom * copy.source.row_stride + width + 2 * per_word <= copy.extent.span
     )
     if inland & (copy.source.col_stride == 1):
-        _copy_words(copy, batch, rows, left + cols * per_word, per_word)
+        _copy_words(copy, words, per_word)
     else:
-        parts = ()  # all loads first: these few blocks would otherwise finish last
+        parts: gl.tuple = ()  # all loads first: these few blocks would otherwise finish last
         for part in gl.static_range(per_word):
-            parts += (strided.load(copy.source, batch, rows, left + part * _WORDS + cols),)
+            parts += (strided.load(copy.source, strided.Block(batch, top, left, rows, part * _WORDS + cols)),)
         for part in gl.static_range(per_word):
-            strided.store(copy.target, batch, rows, left + part * _WORDS + cols, parts[part])
+            strided.store(
+                copy.target, strided.Block(batch, top, left, rows, part * _WORDS + cols), parts[part]
+            )
 
 
 @gluon.jit
-def _copy_words(
-    copy: Copy, batch: gl.tuple, rows: gl.tensor, cols: gl.tensor, per_word: gl.constexpr
-) -> None:
+def _copy_words(copy: Copy, block: strided.Block, per_word: gl.constexpr) -> None:
     """Cut each 8-byte word of the copy from the two aligned words that it straddles."""
-    source, present = strided.locate(copy.source, batch, rows, cols)
+    source, present = strided.locate(copy.source, block)
     address = source.to(gl.int64)
     words = (address & -8).to(gl.pointer_type(gl.uint64))
     skip = ((address & 7) * 8).to(gl.uint64)
@@ -120,7 +129,8 @@ def _copy_words(
     # Shifts by 64 are undefined, hence the two steps.
     word = (low >> skip) | (high << 1 << (63 - skip))
     spare = (
-        gl.minimum(gl.maximum(cols + per_word - copy.source.cols, 0), per_word - 1) * (64 // per_word)
+        gl.minimum(gl.maximum(block.left + block.cols + per_word - copy.source.cols, 0), per_word - 1)
+        * (64 // per_word)
     ).to(gl.uint64)
-    target, inside = strided.locate(copy.target, batch, rows, cols)
+    target, inside = strided.locate(copy.target, block)
     gl.store(target.to(gl.pointer_type(gl.uint64)), word << spare >> spare, inside)

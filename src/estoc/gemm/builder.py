@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.gemm import align, cost, partition
+from estoc.gemm import align, partition
 from estoc.gemm.blackwell.backend import Blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper.backend import Hopper
@@ -16,6 +17,8 @@ from estoc.gemm.portable.backend import Portable
 from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
 from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
+
+_PROMISING = 1.5  # a tile's time, over the best tile's
 
 # In order of preference. The last serves every target.
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Blackwell(), Portable())}
@@ -60,14 +63,26 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     wants_split = splits > 1 if splits else decomposition in ("split_k", "stream_k")
     readings = list(_readings(backend, problem))
     preferred = _preferred_configs(backend, problem, machine, options)
-    for config in preferred or _configs(backend, problem, machine.target, options):
+
+    def priced(config: Config) -> Iterator[Choice]:
         for copies, frames in readings:
             seen = frames[config.swap]
-            copying = cost.copy_microseconds(problem, [source for source, _ in copies], machine)
+            copying = align.microseconds(problem, [source for source, _ in copies], machine)
             grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
             for shares in partition.candidates(grid, resident, decomposition, splits):
                 time = copying + backend.microseconds(config, seen, shares, machine)
                 yield Choice(config, seen, copies, shares, time, wants_split and not shares.split_tiles)
+
+    # Planning delays a shape's first call, so only promising tiles are priced in every cluster.
+    families: dict[tuple[Any, ...], list[Config]] = {}
+    for config in preferred or _configs(backend, problem, machine.target, options):
+        families.setdefault((config.tile, config.schedule, config.swap), []).append(config)
+    firsts = [list(priced(family[0])) for family in families.values()]
+    times = [min(choice.microseconds for choice in choices) for choices in firsts]
+    for family, choices, time in zip(families.values(), firsts, times, strict=True):
+        yield from choices
+        for config in family[1:] if time < _PROMISING * min(times) else ():
+            yield from priced(config)
 
 
 def hold(backend: str, machine: Machine) -> str | None:

@@ -20,12 +20,10 @@ class Config:
     schedule: KernelSchedule
     swap: bool = False  # compute the transpose, which puts a small M on the tensor core's narrow side
     cluster: tuple[int, int] = (1, 1)
-    tma_store: bool = True
-    prefetch: int = 1
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that make a product use this configuration."""
-        return {k: v for k, v in asdict(self).items() if k not in ("tma_store", "prefetch")}
+        return asdict(self)
 
     @property
     def sms(self) -> int:
@@ -51,7 +49,8 @@ class Config:
             return "a pipeline needs at least 2 stages"
         if self.stages > most:
             room = f"{target} has {target.chip.shared_bytes // 1024} KiB of shared memory"
-            return f"{room}, and beside the epilogue a {self.tile} tile gets at most {most} stages, not {self.stages}"
+            share = f"a {self.tile} tile gets at most {most} stages, not {self.stages}"
+            return f"{room}, and beside the epilogue {share}"
         return None
 
     def __str__(self) -> str:

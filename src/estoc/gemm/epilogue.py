@@ -22,17 +22,14 @@ def argument(problem: Problem) -> Epilogue:
 
 
 @triton.jit
-def apply(
-    epilogue: Epilogue, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, sums: tl.tensor
-) -> tl.tensor:
-    """The output's values at `rows` x `cols`, rounded once."""
+def apply(epilogue: Epilogue, block: strided.Block, sums: tl.tensor) -> tl.tensor:
+    """The output's values in `block`, rounded once."""
     values = sums * epilogue.scales[0]
     for index in tl.static_range(len(epilogue.addends)):
-        term = strided.load(epilogue.addends[index], batch, rows, cols).to(tl.float32)
-        values = values + term * epilogue.scales[1 + index]
+        values += strided.load(epilogue.addends[index], block).to(tl.float32) * epilogue.scales[1 + index]
     return values.to(epilogue.out.base.dtype.element_ty)
 
 
 @triton.jit
-def store(epilogue: Epilogue, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, sums: tl.tensor) -> None:
-    strided.store(epilogue.out, batch, rows, cols, apply(epilogue, batch, rows, cols, sums))
+def store(epilogue: Epilogue, block: strided.Block, sums: tl.tensor) -> None:
+    strided.store(epilogue.out, block, apply(epilogue, block, sums))

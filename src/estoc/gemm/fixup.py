@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from estoc.gemm import epilogue as epilogues
-from estoc.gemm import scheduler
+from estoc.gemm import scheduler, strided
 from estoc.gemm.partition import Partition
 from estoc.runtime.launch import Int, Pointer
 
@@ -31,6 +31,7 @@ class Fixup(NamedTuple):
     partials: Any
     counters: Any
     units: Any
+    slots: Any  # for each role
     claim_from: Any  # the fewest parts at which blocks share the adding
     free_ranks: Any  # how many ranks may start the sum; the first two commute
     peek: Any  # whether a block is likely to find all other parts waiting
@@ -41,14 +42,21 @@ class Fixup(NamedTuple):
     depth: Any  # parts of a slice in flight at once
 
 
-def argument(partition: Partition, slot: int, roles: int, deterministic: bool, registers: int) -> Fixup:
-    """The workspace is tensors `slot` and `slot + 1`. Each thread may keep `registers` loads in flight."""
-    rows, cols = partition.grid.tile_m // roles, partition.grid.tile_n
+def argument(
+    partition: Partition, slot: int, shape: tuple[int, int], deterministic: bool, registers: int
+) -> Fixup:
+    """The workspace is tensors `slot` and `slot + 1`, and each role holds sums of `shape`.
+
+    Each thread may keep `registers` loads in flight.
+    """
+    rows, cols = shape
+    roles = partition.grid.tile_m * partition.grid.tile_n // (rows * cols)
     slice_cols = max(8, triton.next_power_of_2(cols) // 8)
     depth = max(2, registers * 128 // (rows * slice_cols))
     never = 1 << 30
     numbers = (
         partition.units,
+        partition.slots,
         partition.claim_from or never,
         2 if deterministic else never,
         not partition.aligned,
@@ -58,11 +66,11 @@ def argument(partition: Partition, slot: int, roles: int, deterministic: bool, r
 
 
 @triton.jit
-def _part(fixup: Fixup, share: scheduler.Share, role: tl.constexpr, rank: tl.tensor) -> tl.tensor:
+def _part(fixup: Fixup, share: scheduler.Share, role: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """Where a part lies. A unit has one slot for the tile it begins in, and one for the tile it ends in."""
     second = share.straddles & (rank == share.parts - 1)
-    slot = share.last_unit - rank + tl.where(second, fixup.units, 0)
-    return fixup.partials + (slot * fixup.roles + role) * (fixup.rows * fixup.cols)
+    slot = role * fixup.slots + share.last_unit - rank + tl.where(second, fixup.units, 0)
+    return fixup.partials + slot * (fixup.rows * fixup.cols)
 
 
 @triton.jit
@@ -75,7 +83,7 @@ def _offsets(fixup: Fixup, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 def arrive(
     fixup: Fixup,
     share: scheduler.Share,
-    role: tl.constexpr,
+    role: tl.tensor,
     chunks: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -99,7 +107,7 @@ def arrive(
     else:
         part = _part(fixup, share, role, share.rank) + _offsets(fixup, rows, cols)
         for index in tl.static_range(len(chunks)):
-            tl.store(part + index * cols.shape[1] * fixup.rows, chunks[index], cache_modifier=".cg")
+            tl.store(part + index * cols.shape[1] * fixup.rows, chunks[index])
         if share.final & (share.parts >= fixup.claim_from):
             for bit in range(share.rank, fixup.cols // fixup.slice_cols, share.parts):
                 claim += 1 << bit
@@ -138,7 +146,7 @@ def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor) -> tl.tensor
 def add_others(
     fixup: Fixup,
     share: scheduler.Share,
-    role: tl.constexpr,
+    role: tl.tensor,
     chunks: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -146,11 +154,9 @@ def add_others(
     """Add every other part to the one in registers."""
     for other in range(share.parts - 1):
         part = _part(fixup, share, role, other + (other >= share.rank)) + _offsets(fixup, rows, cols)
-        sums = ()
+        sums: tl.tuple = ()
         for index in tl.static_range(len(chunks)):
-            sums += (
-                chunks[index] + tl.load(part + index * cols.shape[1] * fixup.rows, cache_modifier=".cg"),
-            )
+            sums += (chunks[index] + tl.load(part + index * cols.shape[1] * fixup.rows),)
         chunks = sums
     return chunks
 
@@ -159,7 +165,7 @@ def add_others(
 def finish_slices(
     fixup: Fixup,
     share: scheduler.Share,
-    role: tl.constexpr,
+    role: tl.tensor,
     slices: tl.tensor,
     epilogue: epilogues.Epilogue,
     work: scheduler.Work,
@@ -167,15 +173,20 @@ def finish_slices(
     cols: tl.tensor,
 ) -> None:
     """Sum and store the slices whose bits are set. `rows` and `cols` index the first slice."""
+    size: tl.constexpr = fixup.rows * fixup.cols
     for index in range(fixup.cols // fixup.slice_cols):
         if (slices >> index) & 1:
             offsets = _offsets(fixup, rows, cols) + index * fixup.slice_cols * fixup.rows
-            # Negative zero is the identity of addition, so both ways of finishing give the same bits.
-            total = (offsets * 0).to(tl.float32) * -1.0
-            for first in range(0, share.parts, fixup.depth):
+            # All parts but the last lie side by side.
+            part, others = _part(fixup, share, role, 0) + offsets, share.parts - 1
+            last = tl.load(_part(fixup, share, role, others) + offsets)
+            total = tl.load(part)
+            for first in range(1, others, fixup.depth):
+                nearest = part - first * size
+                loaded: tl.tuple = ()
                 for step in tl.static_range(fixup.depth):
-                    part = _part(fixup, share, role, first + step) + offsets
-                    present = first + step < share.parts
-                    total = tl.where(present, total + tl.load(part, present, cache_modifier=".cg"), total)
-            top, left = work.row + role * fixup.rows, work.col + index * fixup.slice_cols
-            epilogues.store(epilogue, work.batch, top + rows, left + cols, total)
+                    loaded += (tl.load(nearest - step * size, step < others - first),)
+                for step in tl.static_range(fixup.depth):
+                    total = tl.where(step < others - first, total + loaded[step], total)
+            block = strided.Block(work.batch, work.row, work.col + index * fixup.slice_cols, rows, cols)
+            epilogues.store(epilogue, block, total + last)

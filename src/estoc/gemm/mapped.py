@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.device import compat, ptx
+from estoc.device.team import Turn
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import TensorMap
 
@@ -17,7 +18,11 @@ class Mapped(NamedTuple):
 
 
 def argument(
-    problem: Problem, matrix: Matrix, tile: tuple[int, int], spread: Sequence[Sequence[int]] = ()
+    problem: Problem,
+    matrix: Matrix,
+    tile: tuple[int, int],
+    spread: Sequence[Sequence[int]] = (),
+    parts: int = 1,
 ) -> Mapped:
     """`tile` is what one block holds, and `spread` says how the blocks of a cluster lie beside each other."""
     transposed = matrix.fast_axis == 0
@@ -26,7 +31,7 @@ def argument(
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
     block, bits = (1, 1, *tile[::order]), tuple((0, 0, *bit[::order]) for bit in spread)
-    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits), transposed)
+    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts), transposed)
 
 
 @gluon.constexpr_function
@@ -86,18 +91,26 @@ def load(
 
 
 @gluon.jit
+def load_for_team(
+    matrix: Mapped,
+    batch: gl.tuple,
+    row: gl.tensor,
+    col: gl.tensor,
+    barrier: gl.tensor,
+    ring: gl.tensor,
+    index: gl.tensor,
+    turn: Turn,
+) -> None:
+    """Fill tile `index` of the buffers at address `ring`. Blocks that need it each fetch a part for all."""
+    block: gl.constexpr = matrix.tma.descriptor.block_type
+    # A tile wholly past the last row is never used, and fetching real rows is faster than filling zeros.
+    row = gl.where(row < matrix.tma.descriptor.shape[3 if matrix.transposed else 2], row, 0)
+    at, line = _coordinates(matrix, batch, row, col), (turn.part * block.shape[2]) >> turn.part_bits
+    ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line, turn.receivers)
+
+
+@gluon.jit
 def store(
     matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor, buffer: gl.shared_memory_descriptor
 ) -> None:
     compat.tma_store(matrix.tma.descriptor, _coordinates(matrix, batch, row, col), _as_block(matrix, buffer))
-
-
-@gluon.jit
-def prefetch(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
-    """Pull a tile into the L2."""
-    block: gl.constexpr = matrix.tma.descriptor.block_type
-    outer, inner, slow, fast = _coordinates(matrix, batch, row, col)
-    width: gl.constexpr = block.shape[3]
-    box_width: gl.constexpr = 1024 // block.element_ty.primitive_bitwidth
-    for box in gl.static_range(0, width, box_width):
-        ptx.prefetch_box(matrix.tma.symbol, (outer, inner, slow, fast + box))

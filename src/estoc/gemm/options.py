@@ -31,7 +31,8 @@ class Options:
         for name in given.keys() - known:
             hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
             raise TypeError(f"unknown option {name!r}.{hint} The options are {', '.join(known)}")
-        return Options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
+        frozen: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+        return Options(**frozen)
 
     def __post_init__(self) -> None:
         self._one_of("decomposition", *get_args(Decomposition))

@@ -21,21 +21,21 @@ class Output(NamedTuple):
     by_tma: Any  # or else by threads
     matrix: Any  # mapped, if by TMA
     fast_axis: Any
-    vector: Any
     chunk_cols: Any
+    batch: Any  # chunks that registers can hold with their addends
     buffers: Any  # for each consumer
 
 
-def argument(problem: Problem, chunk: tuple[int, int], buffers: int, by_tma: bool, blocks: int = 1) -> Output:
+def argument(problem: Problem, chunk: tuple[int, int], buffers: int, blocks: int = 1) -> Output:
     """`chunk` is what one of a cluster's `blocks` writes at a time."""
     out = problem.out
-    by_tma = by_tma and out.vectorised
+    by_tma = out.vectorised
     return Output(
         by_tma=by_tma,
         matrix=by_tma and mapped.argument(problem, out, chunk, tiles.stacked(blocks)),
         fast_axis=out.fast_axis,
-        vector=out.vector if out.vectorised else 1,
         chunk_cols=chunk[1],
+        batch=1 if any(all(addend.strides) for addend in problem.addends) else 4,
         buffers=buffers,
     )
 
@@ -67,8 +67,9 @@ def finish(
     staging: gl.shared_memory_descriptor,
     chunks: gl.tuple,
     chunk_layout: gl.constexpr,
-    role: gl.constexpr,
+    role: gl.tensor,
 ) -> None:
+    """`work` gives the corner of this role's own sums."""
     rows, cols = tiles.indices(fixup.rows, output.chunk_cols, chunk_layout)
     whole = ~scheduler.is_split(schedule, work)
     if not whole:
@@ -82,22 +83,14 @@ def finish(
             fixups.finish_slices(fixup, share, role, slices, epilogue, work, slice_rows, slice_cols)
             chunks = [gl.zeros_like(chunk) for chunk in chunks]  # frees their registers for the slices
     if whole:
-        top = work.row + role * fixup.rows
-        values = ()  # all of them first, so that the addends' loads overlap
-        for index in gl.static_range(len(chunks)):
-            left = work.col + index * output.chunk_cols
-            values += (epilogues.apply(epilogue, work.batch, top + rows, left + cols, chunks[index]),)
-        for index in gl.static_range(len(chunks)):
-            _write(
-                output,
-                epilogue,
-                staging,
-                index,
-                work.batch,
-                top,
-                work.col + index * output.chunk_cols,
-                values[index],
-            )
+        # Chunks of a batch are all computed before any is written, so that the addends' loads overlap.
+        for first in gl.static_range(0, len(chunks), output.batch):
+            values: gl.tuple = ()
+            for index in gl.static_range(first, min(first + output.batch, len(chunks))):
+                block = strided.Block(work.batch, work.row, work.col + index * output.chunk_cols, rows, cols)
+                values += (epilogues.apply(epilogue, block, chunks[index]),)
+            for index in gl.static_range(len(values)):
+                _write(output, epilogue, staging, first + index, work, values[index])
 
 
 @gluon.jit
@@ -106,9 +99,7 @@ def _write(
     epilogue: epilogues.Epilogue,
     staging: gl.shared_memory_descriptor,
     index: gl.constexpr,
-    batch: gl.tuple,
-    top: gl.tensor,
-    left: gl.tensor,
+    work: scheduler.Work,
     values: gl.tensor,
 ) -> None:
     """Pass a tile's chunk number `index` through shared memory, so that it leaves in whole lines."""
@@ -116,15 +107,7 @@ def _write(
     tile = mapped.view(buffer, output.fast_axis == 0)
     if not output.by_tma:
         tile.store(values)
-        layout: gl.constexpr = tiles.coalesced(
-            [tile.shape[0] // gl.num_ctas(), tile.shape[1]],
-            output.fast_axis,
-            output.vector,
-            gl.num_warps(),
-            gl.num_ctas(),
-        )
-        rows, cols = tiles.indices(tile.shape[0], tile.shape[1], layout)
-        strided.store(epilogue.out, batch, top + rows, left + cols, tile.load(layout))
+        _store_by_threads(output, epilogue, tile, work.batch, work.row, work.col + index * output.chunk_cols)
     else:
         if index == 0:
             tma.store_wait(0)
@@ -132,4 +115,34 @@ def _write(
             tma.store_wait(output.buffers - 1)
         tile.store(values)
         hopper.fence_async_shared()
-        mapped.store(output.matrix, batch, top, left, buffer)
+        mapped.store(output.matrix, work.batch, work.row, work.col + index * output.chunk_cols, buffer)
+
+
+@gluon.jit
+def _store_by_threads(
+    output: Output,
+    epilogue: epilogues.Epilogue,
+    tile: gl.shared_memory_descriptor,
+    batch: gl.tuple,
+    top: gl.tensor,
+    left: gl.tensor,
+) -> None:
+    """Eight lines at a time where the tile can be cut, so that a thread needs few addresses."""
+    slow: gl.constexpr = 1 - output.fast_axis
+    lines: gl.constexpr = 8 if gl.num_ctas() == 1 else tile.shape[slow]
+    height: gl.constexpr = lines if output.fast_axis else tile.shape[0]
+    width: gl.constexpr = tile.shape[1] if output.fast_axis else lines
+    layout: gl.constexpr = tiles.coalesced(
+        [height // gl.num_ctas(), width], output.fast_axis, 1, gl.num_warps(), gl.num_ctas()
+    )
+    rows, cols = tiles.indices(height, width, layout)
+    pointers, _ = strided.locate(epilogue.out, strided.Block(batch, top, left, rows, cols))
+    # How many lines each thread may still write. One comparison for each store keeps the stores flowing.
+    if output.fast_axis:
+        room = gl.where(cols < epilogue.out.cols - left, epilogue.out.rows - top, 0) - rows
+    else:
+        room = gl.where(rows < epilogue.out.rows - top, epilogue.out.cols - left, 0) - cols
+    for part in gl.static_range(tile.shape[slow] // lines):
+        values = (tile.slice(part * lines, lines, slow) if lines < tile.shape[slow] else tile).load(layout)
+        gl.store(pointers, values, room > part * lines)
+        pointers += lines * (epilogue.out.row_stride if output.fast_axis else epilogue.out.col_stride)

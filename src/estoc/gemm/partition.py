@@ -47,7 +47,6 @@ class Partition:
     resident: int  # blocks that the GPU holds at once
     split_tiles: int = 0
     units: int = 0
-    claims: int = 3
 
     @property
     def whole_tiles(self) -> int:
@@ -69,11 +68,16 @@ class Partition:
     @property
     def claim_from(self) -> int | None:
         """The fewest parts for which blocks linger to share the adding. Pointless if some must queue."""
-        return self.claims if self.blocks <= self.resident else None
+        return 3 if self.blocks <= self.resident else None
+
+    @property
+    def slots(self) -> int:
+        """How many partial tiles the workspace holds."""
+        return self.units if self.aligned else 2 * self.units - 1
 
     @property
     def workspace_bytes(self) -> int:
-        return (self.units if self.aligned else 2 * self.units - 1) * self.grid.partial_bytes
+        return self.slots * self.grid.partial_bytes
 
     def __str__(self) -> str:
         tiles = f"{self.split_tiles} of {self.grid.tiles} tiles"

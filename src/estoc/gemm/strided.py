@@ -39,29 +39,43 @@ def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) 
     if matrix.strides[fast] == 1:
         strides[fast] = 1
     outer, inner = (Int(stride, multiple, 64) for stride in matrix.batch_strides)
-    return Strided(Pointer(matrix.slot, matrix.dtype, vectors), *extents, *strides, outer, inner, *same)
+    return Strided._make(
+        [Pointer(matrix.slot, matrix.dtype, vectors), *extents, *strides, outer, inner, *same]
+    )
+
+
+class Block(NamedTuple):
+    """Where a block of elements lies. With the corner kept apart, most of each address is a constant."""
+
+    batch: Any
+    top: Any
+    left: Any
+    rows: Any  # a column of indices from the corner
+    cols: Any  # a row of them
 
 
 @triton.jit
-def locate(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
-    """Pointers to a block, and which of them lie inside. `rows` is a column of indices, `cols` a row."""
-    pointers = matrix.base + (batch[0] * matrix.outer_stride + batch[1] * matrix.inner_stride)
+def locate(matrix: Strided, block: Block) -> tl.tuple:
+    """Pointers to a block, and which of them lie inside the matrix."""
+    corner = block.batch[0] * matrix.outer_stride + block.batch[1] * matrix.inner_stride
+    corner += block.top.to(tl.int64) * matrix.row_stride + block.left.to(tl.int64) * matrix.col_stride
+    down, rows = block.rows.to(tl.int64) * matrix.row_stride, block.rows < matrix.rows - block.top
+    across, cols = block.cols.to(tl.int64) * matrix.col_stride, block.cols < matrix.cols - block.left
     if matrix.same_rows:
-        pointers, inside = pointers + cols.to(tl.int64) * matrix.col_stride, cols < matrix.cols
+        return matrix.base + corner + across, cols
+    elif matrix.same_cols:
+        return matrix.base + corner + down, rows
     else:
-        pointers, inside = pointers + rows.to(tl.int64) * matrix.row_stride, rows < matrix.rows
-        if not matrix.same_cols:
-            pointers, inside = pointers + cols.to(tl.int64) * matrix.col_stride, inside & (cols < matrix.cols)
-    return pointers, inside
+        return matrix.base + corner + down + across, rows & cols
 
 
 @triton.jit
-def load(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    pointers, inside = locate(matrix, batch, rows, cols)
+def load(matrix: Strided, block: Block) -> tl.tensor:
+    pointers, inside = locate(matrix, block)
     return tl.load(pointers, inside, 0)
 
 
 @triton.jit
-def store(matrix: Strided, batch: tl.tuple, rows: tl.tensor, cols: tl.tensor, values: tl.tensor) -> None:
-    pointers, inside = locate(matrix, batch, rows, cols)
+def store(matrix: Strided, block: Block, values: tl.tensor) -> None:
+    pointers, inside = locate(matrix, block)
     tl.store(pointers, values, inside)

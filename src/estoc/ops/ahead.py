@@ -14,7 +14,7 @@ from estoc.runtime import cache, executor, verdicts
 from estoc.runtime.compiler import Binary
 from estoc.runtime.launch import Launch
 
-_SHAPE = (4096, 4096, 4096)  # any would do, since sizes are run-time arguments
+_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096))  # sizes are run-time arguments, but N sways the menu
 
 
 class Compiler:
@@ -40,11 +40,12 @@ class Job:
     dtype: torch.dtype
     layout: str
     bias: bool
+    shape: tuple[int, int, int] = _SHAPES[0]
     options: dict[str, Any] = field(default_factory=dict)
 
     def arguments(self) -> list[torch.Tensor | None]:
         """For `linear`. Every other product of these types and layouts gets the same kernel."""
-        a, b, out = samples.product(_SHAPE, samples.read_layout(self.layout), (self.dtype,) * 3, "meta")
+        a, b, out = samples.product(self.shape, samples.read_layout(self.layout), (self.dtype,) * 3, "meta")
         return [a, b.T, out[0] if self.bias else None]
 
     def compile(self) -> list[Binary]:
@@ -56,10 +57,13 @@ class Job:
 
 def jobs(target: Target, dtypes: Sequence[torch.dtype], layouts: Sequence[str]) -> Iterator[Job]:
     """Every kernel that the builder may choose there for aligned operands, with a bias and without."""
-    for dtype, layout, bias in product(dtypes, layouts, (False, True)):
-        job = Job(target, dtype, layout, bias)
+    seen = set()
+    for dtype, layout, bias, shape in product(dtypes, layouts, (False, True), _SHAPES):
+        job = Job(target, dtype, layout, bias, shape)
         choices = explain(products.linear, *job.arguments(), arch=target).choices
         if f"gemm/{choices[0].config.backend}" in verdicts.UNTRIED:  # the portable one serves until a check
             choices += explain(products.linear, *job.arguments(), arch=target, backend="portable").choices
-        for config in dict.fromkeys(choice.config for choice in choices):
-            yield replace(job, options=config.options())
+        for choice in {choice.config: choice for choice in choices}.values():
+            if (binary := cache.key(choice.launch(target))) not in seen:
+                seen.add(binary)
+                yield replace(job, options=choice.config.options())

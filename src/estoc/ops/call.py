@@ -75,7 +75,7 @@ class Call:
     def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Make ready to write into the caller's `out`."""
         if out.shape != self.shape:  # it is empty, so PyTorch's rule is to resize it
-            out.set_(out.new_empty(self.shape))
+            out.set_(out.new_empty(self.shape).untyped_storage(), 0, self.shape, self.strides)
         if not out.is_meta:
             overlap.check_apart(out, inputs, self._form.names, self._spans)
         torch.autograd.graph.increment_version(out)

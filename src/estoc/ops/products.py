@@ -70,6 +70,8 @@ def _product(
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Tensor:
+    if torch.compiler.is_compiling():  # a launch cannot be traced, so the graph breaks around it
+        return torch.compiler.disable(_product)(form, inputs, floats, out, out_dtype, options)
     if torch._C._is_any_autocast_enabled() and out is None:
         inputs = tuple(map(_autocast, inputs))
     tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs, out)

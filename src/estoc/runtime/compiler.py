@@ -106,7 +106,7 @@ def compile_launch(launch: Launch) -> Binary:
 
 
 def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
-    """Run Triton's stages directly: `triton.compile` needs a writable cache, and hashes itself for a second."""
+    """Run Triton's stages directly: `triton.compile` needs a writable cache, and is slow to start."""
     described = signature(launch)
     types = map_leaves(lambda leaf: leaf.type if isinstance(leaf, _Parameter) else "constexpr", described)
     constants, promises = {}, {}
@@ -146,12 +146,19 @@ def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
     metadata = {"target": target, **options.__dict__}
     for stage in stages.values():
         module = stage(module, metadata)
-    # Inline PTX does not know which kernel it lands in, so it calls that one `this_kernel`.
-    return module.replace("this_kernel_param_", f"{metadata['name']}_param_"), metadata
+    return _link(module, metadata["name"]), metadata
+
+
+def _link(ptx: str, name: str) -> str:
+    """Fill in what inline PTX cannot know: the kernel's name and, before Triton 3.9, buffers' addresses."""
+    if ", invalidated;" in ptx:  # see `compat.shared_address`
+        ptx = re.sub(r"@%p\d+ mbarrier\.inval\S* \[(%r\d+)\];", r"mov.u32 invalidated, \1;", ptx)
+        ptx = ptx.replace("\n{\n", "\n{\n\t.reg .b32 invalidated;\n", 1)
+    return ptx.replace("this_kernel_param_", f"{name}_param_")
 
 
 def _check_nesting(paths: list[tuple[int, ...]], constants: list[tuple[int, ...]]) -> None:
-    """Triton 3.6 types a tuple as it sets each direct member, and constants set later silently become None."""
+    """Triton 3.6 types a tuple as it sets each direct member, and later constants silently become None."""
     for parent in {path[:-1] for path in paths} - {()}:
         inside = [path for path in constants if path[: len(parent)] == parent]
         if inside and inside[-1][:-1] != parent:

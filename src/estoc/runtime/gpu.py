@@ -136,7 +136,8 @@ class BoundLaunch:
 
 def _launch_config(launch: Launch, binary: Binary) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks * launch.cluster, 1, 1
+    together = launch.cluster * launch.team
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks * together, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.resources.threads, 1, 1
     config.sharedMemBytes = binary.resources.shared_bytes
     attributes = []
@@ -145,11 +146,11 @@ def _launch_config(launch: Launch, binary: Binary) -> Any:
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         attributes.append(attribute)
-    if launch.cluster > 1:
+    if together > 1:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
-        size.x, size.y, size.z = launch.cluster, 1, 1
+        size.x, size.y, size.z = together, 1, 1
         attributes.append(attribute)
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)

@@ -48,6 +48,7 @@ class TensorMap:
     strides: tuple[int, ...]  # in elements; the last is 1
     block: tuple[int, ...]  # what one block of a cluster holds
     spread: tuple[tuple[int, ...], ...] = ()  # Gluon's cga_layout: how far each bit of its rank moves it
+    parts: int = 1  # a team fetches a block in this many equal runs of lines
 
     @property
     def cluster_block(self) -> tuple[int, ...]:
@@ -79,6 +80,7 @@ class Launch:
     registers: int | None = None  # per thread, at entry
     dependent: bool = False  # may start before the previous kernel ends, so it must wait for that itself
     cluster: int = 1  # with more, each of the `blocks` programs is a cluster of this many
+    team: int = 1  # the same, but Gluon does not know, so one binary serves every size
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

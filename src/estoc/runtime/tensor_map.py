@@ -16,7 +16,7 @@ _PLACEHOLDER = 1 << 20
 def encode(tensor: TensorMap, destination: int) -> None:
     """Write the map's 128 bytes at `destination`. Reads outside the tensor give zeros; writes are dropped."""
     size = tensor.dtype.itemsize
-    box = (*tensor.block[:-1], tensor.swizzle_bytes // size)
+    box = (*tensor.block[:-2], tensor.block[-2] // tensor.parts, tensor.swizzle_bytes // size)
     encoded = check(
         cu.cuTensorMapEncodeTiled(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),

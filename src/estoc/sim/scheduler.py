@@ -66,6 +66,7 @@ class Block:
         self.rank = rank
         self.roles: list[Role] = []
         self.allocations: list[Any] = []
+        self.addressed: list[Any] = []  # buffers whose address inline PTX was given
         self.paired = False  # whether two SMs share each MMA
         self.refused = False  # whether it has seen that launch control cancelled nothing
 
@@ -158,6 +159,7 @@ class Grid:
         self.cancellations = 0
         self._args = args
         self._resident = resident
+        self._together = launch.cluster * launch.team
         self._rng = rng
         self._blocks: list[Block] = []
         self._background: list[tuple[Role, Callable[[], None]]] = []
@@ -176,7 +178,7 @@ class Grid:
         return self._unstarted.pop()
 
     def run(self) -> None:
-        for _ in range(max(1, self._resident // self.launch.cluster)):
+        for _ in range(max(1, self._resident // self._together)):
             self._start_program()
         ready, background, chance = self.ready, self._background, self._rng.random
         # Launches differ in how fast copies are beside warps, and in how far one role may run ahead.
@@ -230,7 +232,7 @@ class Grid:
 
     def _start_program(self) -> None:
         if self._unstarted:
-            for block in Cluster(self._unstarted.pop(), self.launch.cluster).blocks:
+            for block in Cluster(self._unstarted.pop(), self._together).blocks:
                 self._blocks.append(block)
                 role = Role(self, block, self.launch.kernel, self._args, self.launch.warps)
                 role.on_end = partial(self._end_block, block)

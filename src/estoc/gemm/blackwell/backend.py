@@ -110,7 +110,7 @@ class Blackwell:
             stage_bytes=config.stage_bytes(problem),
         )
         chunk = (_LANES, _chunk_cols(config, problem))
-        writing = output.argument(problem, chunk, _buffers(config, problem), config.tma_store, blocks)
+        writing = output.argument(problem, chunk, _buffers(config, problem), blocks)
 
         # The grid has a program for each tile, and those that start take over from those that have not.
         programs = max(partition.units, min(partition.whole_tiles, _MOST_PROGRAMS))
@@ -118,11 +118,8 @@ class Blackwell:
 
         # To the fix-up, each strip of columns is a role. A strip takes so many registers that no more blocks
         # fit on an SM than its tensor memory can serve.
-        strips = n // geometry.strip_cols(n, problem)
-        stacked = replace(partition.grid, tile_m=strips * blocks * _LANES, tile_n=n // strips)
-        adding = fixup.argument(
-            replace(partition, grid=stacked), problem.workspace_slot, strips, deterministic, 64 * blocks
-        )
+        strip = (blocks * _LANES, geometry.strip_cols(n, problem))
+        adding = fixup.argument(partition, problem.workspace_slot, strip, deterministic, 64 * blocks)
         args = (mainloop, writing, schedule, adding, epilogue.argument(problem))
         return Launch(blackwell_gemm, args, target, programs, dependent=True, cluster=blocks)
 

@@ -199,8 +199,8 @@ def _stacked(
 def _shifted(
     mainloop: Mainloop, fixup: fixups.Fixup, work: scheduler.Work, strip: gl.constexpr
 ) -> scheduler.Work:
-    """The way out takes strips and blocks to lie one above the other. Move the corner to make up for that."""
-    row, col = work.row - strip * fixup.rows, work.col + strip * fixup.cols
+    """The way out takes blocks to lie one above the other. Move the corner to make up for that."""
+    row, col = work.row, work.col + strip * fixup.cols
     if mainloop.across > 1:
         column = ptx.cluster_rank() // mainloop.down
         row -= column * (mainloop.down * geometry.LANES)

@@ -6,17 +6,34 @@ from dataclasses import replace
 import torch
 
 from estoc.arch import Machine, Target
-from estoc.gemm import cost, epilogue, fixup, mapped, output, scheduler
+from estoc.device import team
+from estoc.gemm import epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.config import Config, KernelSchedule
+from estoc.gemm.hopper import estimate, geometry
 from estoc.gemm.hopper.kernel import Mainloop, hopper_gemm
 from estoc.gemm.partition import Partition
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Int, Launch
 
-_CHUNK_BYTES = 8192
-_BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes to the roles
-_MOST_STAGES = 16
 _MOST_SUMS = 128 * 128  # in one warpgroup's registers
+_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
+
+# Each entry is one binary for a given layout, so any one weight gets at most twelve. Clusters and
+# decompositions are run-time arguments, and cost none.
+_MENU = (
+    ((128, 256, 64), ""),
+    ((128, 192, 64), ""),
+    ((128, 128, 64), "pingpong"),
+    ((128, 96, 64), ""),
+    ((128, 96, 64), "swap"),
+    ((64, 128, 128), ""),
+    ((64, 64, 128), ""),
+    ((64, 16, 256), "swap"),
+)
+_WIDE = 2048  # from this N on, tiles along N alone can fill the GPU
+_WIDE_MENU = (((128, 192, 64), "swap"), ((128, 160, 64), "swap"), ((64, 32, 256), "swap"))
+_NARROW_MENU = (((128, 160, 64), ""), ((64, 64, 64), "light"), ((64, 32, 128), "light"))
+_UNLESS_COPIED = (((64, 128, 64), "light"),)  # the copy's kernel takes its place
 
 
 class Hopper:
@@ -32,16 +49,19 @@ class Hopper:
         return "TMA cannot describe an empty K" if problem.k == 0 else None
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
-        for tile, schedule, swap in (
-            ((128, 256, 64), "cooperative", False),
-            ((128, 192, 64), "cooperative", False),
-            ((128, 128, 64), "pingpong", False),
-            ((64, 64, 64), "cooperative", False),
-            ((64, 16, 128), "cooperative", True),
-        ):
-            config = Config(self.name, tile, 2, schedule, swap)
-            seen = problem.swapped() if swap else problem
-            yield replace(config, stages=self.most_stages(config, seen, target.chip.shared_bytes))
+        entries = _MENU + (_WIDE_MENU if problem.n >= _WIDE else _NARROW_MENU)
+        frames = (problem, problem.swapped())
+        for tile, kind in entries + (_UNLESS_COPIED if problem.b.mappable else ()):
+            config = Config(
+                self.name, tile, 2, "pingpong" if kind == "pingpong" else "cooperative", kind == "swap"
+            )
+            seen = frames[config.swap]
+            room = geometry.LIGHT_BYTES if kind == "light" else target.chip.shared_bytes
+            stages = geometry.most_stages(config, seen, room)
+            for down, across in _CLUSTERS:
+                # Every block of a cluster should have a part of the output.
+                if seen.m > (down - 1) * tile[0] and seen.n > (across - 1) * tile[1] and tile[1] >= 8 * down:
+                    yield replace(config, stages=stages, cluster=(down, across))
 
     def schedules(self) -> tuple[KernelSchedule, ...]:
         return ("cooperative", "pingpong")
@@ -50,80 +70,68 @@ class Hopper:
         m, n, k = config.tile
         if config.schedule not in self.schedules():
             return f"the Hopper kernels have no {config.schedule} schedule"
-        if config.cluster != (1, 1):
-            return "the Hopper kernels do not use clusters, since Triton 3.6 has no multicast"
+        if not set(config.cluster) <= {1, 2, 4} or config.blocks > team.LARGEST:
+            return f"a cluster has sides of 1, 2 or 4 and at most {team.LARGEST} blocks, not {config.cluster}"
+        if n == 16 and config.cluster[0] == 4:
+            return "a tile 16 wide is too narrow to be fetched in four parts"
         if m not in (64, 128, 256):
             return f"wgmma takes 64 rows at a time, so tile M is 64, 128 or 256, not {m}"
         if n > 256 or (n != 16 and n % 32):
             return f"tile N is 16 or a multiple of 32 up to 256, not {n}"
         if k not in (32, 64, 128, 256):
             return f"tile K is 32, 64, 128 or 256, not {k}"
-        if _rows(config) > 128 or _rows(config) * n > _MOST_SUMS:
-            return f"one warpgroup's registers cannot hold the {_rows(config)}x{n} sums of this {config.schedule} tile"
+        if geometry.rows(config) > 128 or geometry.rows(config) * n > _MOST_SUMS:
+            sums = f"the {geometry.rows(config)}x{n} sums of this {config.schedule} tile"
+            return f"one warpgroup's registers cannot hold {sums}"
         return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        chunk = _rows(config) * _chunk_cols(config, problem) * problem.out.dtype.itemsize
-        room = shared_bytes - _BOOKKEEPING_BYTES - _consumers(config) * _buffers(config, problem) * chunk
-        return min(_MOST_STAGES, room // config.stage_bytes(problem))
+        return geometry.most_stages(config, problem, shared_bytes)
 
     def reads(self, operand: Matrix) -> tuple[bool, ...]:
         return (not operand.mappable,)
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
-        return machine.sms
+        # A cluster lies within one GPC, and GPCs differ in size from chip to chip. Larger ones strand SMs.
+        stranded = machine.sms // 11 if config.blocks > 2 else 0
+        return max(1, (machine.sms - stranded) // config.blocks)
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        return cost.microseconds(problem, partition, machine, config.tile[2])
+        return estimate.microseconds(estimate.load_of(config, problem, partition, machine), estimate.RATES)
 
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         _, n, k = config.tile
-        rows, chunk_cols = _rows(config), _chunk_cols(config, problem)
+        rows, chunk_cols = geometry.rows(config), geometry.chunk_cols(config, problem)
+        at_entry, in_consumers = geometry.registers(config)
         mainloop = Mainloop(
-            a=mapped.argument(problem, problem.a, (rows, k)),
-            b=tuple(mapped.argument(problem, problem.b, (width, k)) for width in _widths(n)),
-            prefetch_steps=Int(config.prefetch),
+            a=mapped.argument(problem, problem.a, (rows, k), parts=config.cluster[1]),
+            b=tuple(
+                mapped.argument(problem, problem.b, (width, k), parts=config.cluster[0])
+                for width in geometry.widths(n)
+            ),
+            team=team.argument(*config.cluster),
             rows=rows,
-            widths=_widths(n),
+            cols=n,
+            widths=geometry.widths(n),
             tile_k=k,
             stages=config.stages,
             stage_bytes=config.stage_bytes(problem),
-            consumers=_consumers(config),
-            sharers=_sharers(config),
-            registers=232,
+            consumers=geometry.consumers(config),
+            sharers=geometry.sharers(config),
+            registers=in_consumers,
         )
-        writing = output.argument(problem, (rows, chunk_cols), _buffers(config, problem), config.tma_store)
-        adding = fixup.argument(
-            partition, problem.workspace_slot, _sharers(config), deterministic, registers=96
-        )
+        writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
+        adding = fixup.argument(partition, problem.workspace_slot, (rows, n), deterministic, registers=128)
+        adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
         args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
-        registers = 168 if _consumers(config) == 2 or rows * n > 64 * 128 else 128
-        return Launch(hopper_gemm, args, target, partition.blocks, registers=registers, dependent=True)
-
-
-def _widths(cols: int) -> tuple[int, ...]:
-    return tuple(1 << bit for bit in reversed(range(cols.bit_length())) if cols >> bit & 1)
-
-
-def _sharers(config: Config) -> int:
-    return 2 if config.schedule == "cooperative" and config.tile[0] > 64 else 1
-
-
-def _consumers(config: Config) -> int:
-    return 2 if config.schedule == "pingpong" else _sharers(config)
-
-
-def _rows(config: Config) -> int:
-    return config.tile[0] // _sharers(config)
-
-
-def _chunk_cols(config: Config, problem: Problem) -> int:
-    return min(
-        max(16, _CHUNK_BYTES // (_rows(config) * problem.out.dtype.itemsize)), *_widths(config.tile[1])
-    )
-
-
-def _buffers(config: Config, problem: Problem) -> int:
-    return min(2, config.tile[1] // _chunk_cols(config, problem))
+        return Launch(
+            hopper_gemm,
+            args,
+            target,
+            partition.blocks,
+            registers=at_entry,
+            dependent=True,
+            team=config.blocks,
+        )

@@ -12,7 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from estoc.device import channel, ptx, tiles
+from estoc.device import channel, compat, ptx, tiles
+from estoc.device import team as teams
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import mapped, scheduler
@@ -22,8 +23,9 @@ from estoc.gemm import output as outputs
 class Mainloop(NamedTuple):
     a: mapped.Mapped  # one consumer's rows
     b: tuple[mapped.Mapped, ...]
-    prefetch_steps: Any
+    team: teams.Team
     rows: Any  # for each consumer
+    cols: Any
     widths: Any
     tile_k: Any
     stages: Any
@@ -36,7 +38,7 @@ class Mainloop(NamedTuple):
 class Ring(NamedTuple):
     a: Any
     b: Any
-    channel: channel.Channel
+    channel: teams.Channel
     turns: Any
 
 
@@ -49,76 +51,80 @@ def hopper_gemm(
     epilogue: epilogues.Epilogue,
 ) -> None:
     ptx.prefetch_map(mainloop.a.tma.symbol)
-    b = ()
+    b: gl.tuple = ()
     for piece in gl.static_range(len(mainloop.b)):
         ptx.prefetch_map(mainloop.b[piece].tma.symbol)
         b += (mapped.allocate(mainloop.b[piece], mainloop.stages),)
     a = mapped.allocate(mainloop.a, mainloop.stages * mainloop.sharers)
-    ring = Ring(a, b, channel.allocate(mainloop.stages, mainloop.sharers), channel.barriers(2, 1))
-    hopper.fence_async_shared()  # the copy engine must see the barriers initialised
+    addresses = (compat.shared_address(a), [compat.shared_address(buffers) for buffers in b])
+    turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a
+    ring = Ring(a, b, teams.allocate(mainloop.stages, mainloop.sharers), turns)
 
+    # The producer goes on in the warps that start the kernel, since everything waits for its first load.
     first = outputs.allocate(output, mainloop.rows, epilogue)
     if mainloop.consumers == 1:
         gl.warp_specialize(
             [
+                (_produce, (mainloop, schedule, ring, addresses)),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
-                (_produce, (mainloop, schedule, ring)),
             ],
-            [1],
-            [40],
+            [4],
+            [mainloop.registers],
         )
     else:
         second = outputs.allocate(output, mainloop.rows, epilogue)
         gl.warp_specialize(
             [
+                (_produce, (mainloop, schedule, ring, addresses)),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, second, gl.constexpr(1))),
-                (_produce, (mainloop, schedule, ring)),
             ],
-            [4, 1],
-            [mainloop.registers, 40],
+            [4, 4],
+            [mainloop.registers, mainloop.registers],
         )
+    teams.keep(ring.channel)
 
 
 @gluon.jit
-def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring) -> None:
+def _own_work(
+    mainloop: Mainloop, schedule: scheduler.Schedule, index: gl.tensor, role: gl.constexpr
+) -> scheduler.Work:
+    """The scheduler's tile is the whole team's. Move its corner to that of one role in this block."""
+    work = scheduler.work(schedule, ptx.cluster_index(), index)
+    down, across = teams.place(mainloop.team)
+    row, col = work.row + (down * mainloop.sharers + role) * mainloop.rows, work.col + across * mainloop.cols
+    return scheduler.Work(work.batch, row, col, work.k_begin, work.k_end, work.tile, work.block)
+
+
+@gluon.jit
+def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring, addresses: gl.tuple) -> None:
     """Keep the ring full for every K step that this block owns."""
-    step = 0
-    for index in range(scheduler.count(schedule, gl.program_id(0))):
-        work = scheduler.work(schedule, gl.program_id(0), index)
-        if index == 0:
-            # The previous kernel may still be running. Nothing may be read yet, but the L2 can be warmed.
-            for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.prefetch_steps)):
-                _fetch(mainloop, work, k, ring, None)
+    teams.join(mainloop.team)
+    if ptx.is_leader():
+        along_row, along_column = teams.turns(mainloop.team)
+        step = 0
+        for index in range(scheduler.count(schedule, ptx.cluster_index())):
+            work = _own_work(mainloop, schedule, index, 0)
             ptx.wait_for_previous_kernel()
-        for k in range(work.k_begin, work.k_end):
-            _fetch(mainloop, work, k, ring, step)
-            step += 1
-    ptx.let_next_kernel_start()
-
-
-@gluon.jit
-def _fetch(mainloop: Mainloop, work: scheduler.Work, k: gl.tensor, ring: Ring, step: gl.tensor) -> None:
-    """Start one K step's copies: into the ring, or only into the L2 if `step` is None."""
-    depth = k * mainloop.tile_k
-    if step is not None:
-        full = channel.acquire(ring.channel, step, mainloop.stage_bytes)
-        stage = channel.stage(ring.channel, step)
-    for role in gl.static_range(mainloop.sharers):
-        row = work.row + role * mainloop.rows
-        if step is None:
-            mapped.prefetch(mainloop.a, work.batch, row, depth)
-        else:
-            mapped.load(
-                mainloop.a, work.batch, row, depth, full, ring.a.index(stage * mainloop.sharers + role)
-            )
-    col = work.col
-    for piece in gl.static_range(len(mainloop.b)):
-        if step is None:
-            mapped.prefetch(mainloop.b[piece], work.batch, col, depth)
-        else:
-            mapped.load(mainloop.b[piece], work.batch, col, depth, full, ring.b[piece].index(stage))
-        col += mainloop.widths[piece]
+            for k in range(work.k_begin, work.k_end):
+                full = teams.acquire(ring.channel, step, mainloop.stage_bytes)
+                stage, depth = channel.stage(ring.channel.barriers, step), k * mainloop.tile_k
+                for role in gl.static_range(mainloop.sharers):
+                    row, slot = work.row + role * mainloop.rows, stage * mainloop.sharers + role
+                    mapped.load_for_team(
+                        mainloop.a, work.batch, row, depth, full, addresses[0], slot, along_row
+                    )
+                col = work.col
+                for piece in gl.static_range(len(mainloop.b)):
+                    b = addresses[1][piece]
+                    mapped.load_for_team(
+                        mainloop.b[piece], work.batch, col, depth, full, b, stage, along_column
+                    )
+                    col += mainloop.widths[piece]
+                step += 1
+        ptx.let_next_kernel_start()
+        teams.leave(mainloop.team, ring.channel, step)
+    ptx.retire()
 
 
 @gluon.jit
@@ -138,18 +144,21 @@ def _consume(
     layout: gl.constexpr = _accumulator_layout(output.chunk_cols)
     if output.by_tma:
         ptx.prefetch_map(output.matrix.tma.symbol)
+    teams.join(mainloop.team)
+    member = ptx.cluster_rank() * mainloop.sharers + role
     step = 0
-    for index in range(scheduler.count(schedule, gl.program_id(0))):
-        work = scheduler.work(schedule, gl.program_id(0), index)
+    for index in range(scheduler.count(schedule, ptx.cluster_index())):
+        work = _own_work(mainloop, schedule, index, role)
         if not takes_turns or index % 2 == consumer:
             ptx.wait_for_previous_kernel()
             if takes_turns:
                 mbarrier.wait(ring.turns.index(consumer), (index // 2 + 1 - consumer) & 1)
             chunks = _multiply(mainloop, ring, step, work.k_end - work.k_begin, consumer, output.chunk_cols)
-            outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, role)
+            outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, member)
         step += work.k_end - work.k_begin
     if output.by_tma:
         tma.store_wait(0)
+    ptx.retire()
 
 
 @gluon.constexpr_function
@@ -173,26 +182,26 @@ def _multiply(
 ) -> gl.tuple:
     """The sums over `steps` stages of the ring, as column chunks. One step's MMAs stay in flight."""
     pieces: gl.constexpr = len(mainloop.b)
-    sums = ()
+    sums: gl.tuple = ()
     for piece in gl.static_range(pieces):
         sums += (hopper.warpgroup_mma_init(_zeros(mainloop.rows, mainloop.widths[piece])),)
     for step in range(first, first + steps):
-        channel.wait(ring.channel, step)
-        stage = channel.stage(ring.channel, step)
+        channel.wait(ring.channel.barriers, step)
+        stage = channel.stage(ring.channel.barriers, step)
         a = ring.a.index(stage * mainloop.sharers + consumer % mainloop.sharers)
         a = mapped.view(a, mainloop.a.transposed)
-        issued = ()
+        issued: gl.tuple = ()
         for piece in gl.static_range(pieces):
             b = mapped.view(ring.b[piece].index(stage), not mainloop.b[piece].transposed)
             issued += (hopper.warpgroup_mma(a, b, sums[piece], is_async=True),)
         sums = issued
         hopper.warpgroup_mma_wait(pieces, sums)
-        channel.release(ring.channel, step - 1, step > first)
+        teams.release(mainloop.team, ring.channel, step - 1, step > first)
     if mainloop.consumers > mainloop.sharers:
         mbarrier.arrive(ring.turns.index(1 - consumer))
-    chunks = ()
+    chunks: gl.tuple = ()
     for piece in gl.static_range(pieces):
         done = hopper.warpgroup_mma_wait(0, (sums[piece],))
         chunks += tiles.column_chunks(done, chunk_cols, _accumulator_layout(chunk_cols))
-    channel.release(ring.channel, first + steps - 1)
+    teams.release(mainloop.team, ring.channel, first + steps - 1)
     return chunks

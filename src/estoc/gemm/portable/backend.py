@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from estoc.arch import Machine, Target
-from estoc.gemm import cost, epilogue, fixup, scheduler, strided
+from estoc.gemm import epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.partition import Partition
+from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.portable.kernel import Mainloop, portable_gemm
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Launch
@@ -63,7 +63,20 @@ class Portable:
         return machine.sms * max(1, min(by_memory, 8 // _warps(config)))  # 8 warps have 255 registers each
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        return cost.microseconds(problem, partition, machine, config.tile[2])
+        """From the chip's data sheet, since it has been measured on none of the chips that it serves."""
+        chip, grid, (m, n, k) = machine.target.chip, partition.grid, config.tile
+        size = problem.a.dtype.itemsize
+        flops = chip.tflops * 1e6 / chip.sms * (0.8 if size == 2 else 0.06)
+        # Small tiles reread their operands from shared memory and the L2 more often.
+        step = 2 * m * n * k / flops * (1 + 16 / m + 16 / n)
+        step = max(0.3, step * cdiv(min(partition.blocks, partition.resident), machine.sms))
+        time = cdiv(partition.whole_tiles, partition.blocks) * (grid.k_steps * step + 1)
+        if partition.units:
+            steps = cdiv(partition.split_tiles * grid.k_steps, partition.units)
+            adding = 3 + grid.partial_bytes / 3e4 * (1 + partition.units / partition.split_tiles / 16)
+            time += cdiv(partition.units, partition.resident) * (steps * step + adding)
+        memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 900)
+        return 3 + (time**3 + memory**3) ** (1 / 3)
 
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
@@ -73,7 +86,7 @@ class Portable:
         args = (
             Mainloop(*operands, config.tile[2], dependent),
             scheduler.argument(partition),
-            fixup.argument(partition, problem.workspace_slot, 1, deterministic, registers=32),
+            fixup.argument(partition, problem.workspace_slot, config.tile[:2], deterministic, registers=32),
             epilogue.argument(problem),
         )
         return Launch(

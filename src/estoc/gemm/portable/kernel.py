@@ -25,10 +25,10 @@ def portable_gemm(
     if mainloop.dependent:
         ptx.wait_for_previous_kernel()
         ptx.let_next_kernel_start()
-    rows, cols = tl.arange(0, schedule.tile_m)[:, None], tl.arange(0, schedule.tile_n)[None, :]
+    rows, cols = tl.arange(0, fixup.rows)[:, None], tl.arange(0, fixup.cols)[None, :]
     for index in range(scheduler.count(schedule, tl.program_id(0))):
         work = scheduler.work(schedule, tl.program_id(0), index)
-        sums = _multiply(mainloop, work, work.row + rows, work.col + cols)
+        sums = _multiply(mainloop, work, rows, cols)
         whole = ~scheduler.is_split(schedule, work)
         if not whole:
             share = scheduler.share(schedule, work)
@@ -40,15 +40,15 @@ def portable_gemm(
                 fixups.finish_slices(fixup, share, 0, slices, epilogue, work, rows, slice_cols)
                 sums = tl.zeros_like(sums)  # frees their registers for the slices
         if whole:
-            epilogues.store(epilogue, work.batch, work.row + rows, work.col + cols, sums)
+            epilogues.store(epilogue, strided.Block(work.batch, work.row, work.col, rows, cols), sums)
 
 
 @triton.jit
 def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
-        depth = k * mainloop.tile_k + tl.arange(0, mainloop.tile_k)
-        a = strided.load(mainloop.a, work.batch, rows, depth[None, :])
-        b = strided.load(mainloop.b, work.batch, depth[:, None], cols)
+        start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
+        a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
+        b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
         sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
     return sums

@@ -17,12 +17,14 @@ from estoc.sim.translate import Steps, models
 
 @models(tl.program_id)
 def program_id(axis: int) -> Tensor:
-    return Tensor(0 if axis else current_role().block.index, INT32)
+    block, team = current_role().block, current_role().grid.launch.team
+    return Tensor(0 if axis else block.index * team + block.rank % team, INT32)
 
 
 @models(tl.num_programs)
 def num_programs(axis: int) -> Tensor:
-    return Tensor(1 if axis else current_role().grid.launch.blocks, INT32)
+    launch = current_role().grid.launch
+    return Tensor(1 if axis else launch.blocks * launch.team, INT32)
 
 
 @models(gl.num_ctas)

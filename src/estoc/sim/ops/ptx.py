@@ -4,7 +4,6 @@ from typing import Any
 
 from estoc.device import ptx
 from estoc.sim.formats import INT32
-from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
 from estoc.sim.tensor import Tensor
 from estoc.sim.translate import models
@@ -22,6 +21,11 @@ def let_next_kernel_start() -> None:
     current_role().require("pdl")
 
 
+@models(ptx.retire)
+def retire() -> None:
+    """The role returns next, which comes to the same."""
+
+
 @models(ptx.cluster_rank)
 def cluster_rank() -> Tensor:
     role = current_role()
@@ -34,8 +38,6 @@ def prefetch_map(symbol: int) -> None:
     current_role().require("tma")
 
 
-@models(ptx.prefetch_box)
-def prefetch_box(symbol: int, at: Any) -> None:
-    current_role().require("tma")
-    if len(at) != 4:
-        raise SimulationError("invalid", f"a prefetch takes 4 coordinates, not {at}")
+@models(ptx.prefetch)
+def prefetch(pointers: Any, mask: Any) -> None:
+    """A hint, which has no effect on results."""
