@@ -96,6 +96,7 @@ SCENARIOS = {
     "heads of 512": lambda d: qkv(d, 1, 70, 50, heads=1, size=512),
     "odd strides": lambda d: strided(d) | {"scale": -0.3},
     "float32": lambda d: qkv(d, 1, 150, 200, dtype=FP32) | {"causal": True},
+    "float32, heads of 128": lambda d: qkv(d, 1, 150, 100, size=128, dtype=FP32),
     "float32, heads of 200": lambda d: qkv(d, 1, 40, 40, heads=1, size=200, v_size=136, dtype=FP32),
     "bias": lambda d: qkv(d, 2, 130, 264, size=128) | {"bias": _normal(d, 2, 1, 130, 264)},
     "bias of 498 keys, with its gradient": lambda d: (

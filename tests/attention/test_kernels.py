@@ -40,7 +40,7 @@ def test_split_keys(site, name, splits):
 
 
 def test_more_splits_than_the_merge_takes_at_once(site):
-    reference.check(qkv(site.device, 1, 1, 3000, heads=8, kv_heads=2, size=128), backward=False, splits=40)
+    reference.check(qkv(site.device, 1, 1, 5000, heads=4, kv_heads=1, size=128), backward=False, splits=70)
 
 
 def test_the_last_wave_alone_is_split(hopper):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
 from estoc.fmha import output, schedule, scores, sequences
@@ -40,14 +42,14 @@ class Forward:
         config, grid, problem = self.config, self.grid, self.grid.problem
         result = output.argument(problem, out, with_lse, config.tile_m, config.v_width, config.pack)
         # Few rows come in many splits, and many rows in few.
-        height, depth = (1, 32) if config.tile_m <= 16 else (8, 4)
+        height, depth = (1, 64) if config.tile_m <= 16 else (8, 4)
         scoring = scores.argument(problem)._replace(bias=False)
         args = (result, scoring, sequences.argument(problem), schedule.argument(grid, machine), height, depth)
         blocks = grid.split_items * config.tile_m // height
         merge = Launch(
             output.attention_merge, args, machine.target, blocks, dependent=machine.target.has("pdl")
         )
-        return BACKENDS[config.backend].forward_step(config, grid, result, machine), Step(merge)
+        return BACKENDS[config.backend].forward_step(config, grid, out, result, machine), Step(merge)
 
     def __str__(self) -> str:
         grid = self.grid
@@ -69,9 +71,13 @@ class Backward:
     def dq_sums(self) -> int:
         return 0 if self.dq_config else hopper.dq_sums(self.problem, self.config)
 
-    def steps(self, arrays: BackwardArrays, machine: Machine) -> list[Step]:
+    def steps(self, arrays: BackwardArrays, balanced: bool, machine: Machine) -> list[Step]:
         problem, backend = self.problem, BACKENDS[self.config.backend]
         steps = [portable.delta_step(problem, arrays, machine)]
+        if balanced and self.dq_config and problem.q.dtype == torch.float32:
+            steps.append(
+                portable.dq_step(self.dq_config, problem, arrays._replace(dbias=None), machine, refines=True)
+            )
         steps += backend.backward_steps(self.config, problem, arrays, machine, not self.dq_config)
         return steps + (
             [portable.dq_step(self.dq_config, problem, arrays, machine)] if self.dq_config else []

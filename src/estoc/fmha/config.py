@@ -27,6 +27,7 @@ class Config:
     pack: int = 1  # query heads that share a tile
     chunk: int = 0  # portable: columns read at a time, if a head is too wide to hold
     staged_bias: bool = False  # Hopper: it comes by TMA
+    out_width: int = 0  # Hopper: columns that leave by TMA at a time; 0 if threads store them
     q_stages: int = 1
     q_in_registers: bool = False
     exchanges: int = 2  # Hopper backward: buffers for score gradients

@@ -9,6 +9,7 @@ import triton.language as tl
 from estoc.fmha import schedule as schedules
 from estoc.fmha import sequences, softmax, views
 from estoc.fmha.problem import Array, Problem, Slot
+from estoc.fmha.request import needs_lse_rest
 from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.scores import HIDDEN, Scoring
 from estoc.fmha.sequences import Sequences
@@ -24,6 +25,7 @@ class Output(NamedTuple):
     sinks: Any
     sinks_stride: Any
     has_sinks: Any
+    has_rest: Any
     rows: Any  # of a tile
     width: Any  # of a part
     pack: Any  # query heads in a tile
@@ -42,12 +44,13 @@ def argument(problem: Problem, out: Array, with_lse: bool, rows: int, width: int
     return Output(
         out=views.argument(out),
         lse=Pointer(Slot.lse, torch.float32),
-        lse_rest=problem.additive and Pointer(Slot.lse_rest, torch.float32),
+        lse_rest=Pointer(Slot.lse_rest, torch.float32),
         with_lse=Int(int(with_lse)),
         partials=Pointer(Slot.partials, torch.float32),
         sinks=views.pointer(problem.sinks),
         sinks_stride=Int(problem.sinks.strides[0] if problem.sinks else 0, bits=64),
         has_sinks=bool(problem.sinks),
+        has_rest=needs_lse_rest(problem.additive, problem.q.dtype),
         rows=rows,
         width=width,
         pack=pack,
@@ -102,10 +105,11 @@ def finish(
     if (output.with_lse != 0) & (work.part == 0):
         at = sequences.row_number(all, work.sequence, rows.heads, rows.queries)
         log = tl.log(total)
-        tl.store(output.lse + at, top + log, rows.valid)
-        if scoring.additive:
-            tl.store(output.lse_rest + at, tl.where(empty, 0.0, top - (top + log) + log), rows.valid)
-    return tl.where(empty, 0.0, factor / total)
+        lse = (top + log).to(tl.float32)
+        tl.store(output.lse + at, lse, rows.valid)
+        if output.has_rest:
+            tl.store(output.lse_rest + at, tl.where(empty, 0.0, (top.to(log.dtype) - lse) + log), rows.valid)
+    return tl.where(empty, 0.0, factor / total).to(tl.float32)
 
 
 @triton.jit
@@ -118,11 +122,10 @@ def attention_merge(
     depth: tl.constexpr,
 ) -> None:
     """Each block finishes `height` rows of a split item. It takes `depth` partial results at a time."""
-    schedules.enter(schedule.dependent)
     strips: tl.constexpr = output.rows // height
     splits = schedule.splits.value
     first = tl.program_id(0) // strips * splits
-    work = schedules.work(schedule, all, schedule.whole + first)
+    work = schedules.start(schedule, all, schedule.whole + first)
     rows = tile_rows(output, work, tl.program_id(0) % strips * height + tl.arange(0, height))
     dims = tl.arange(0, output.width)
 

@@ -11,7 +11,7 @@ from estoc.fmha import builder
 from estoc.fmha.config import BackwardArrays, Step
 from estoc.fmha.hopper.mapped import Shifted
 from estoc.fmha.problem import Array, Problem, Slot
-from estoc.fmha.request import Gradients, Operands, Results, Settings
+from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes
 from estoc.runtime.executor import Executor, Run
 
 
@@ -56,14 +56,8 @@ class ForwardPlan:
             self._merge(slots, self._floats)
 
 
-def backward_arrays(
-    problem: Problem,
-    operands: Operands,
-    out: Tensor,
-    grad: Tensor,
-    grad_lse: bool,
-    bias_grad: bool,
-    deterministic: bool,
+def _backward_arrays(
+    problem: Problem, operands: Operands, wishes: Wishes, out: Tensor, grad: Tensor
 ) -> tuple[list[Tensor], BackwardArrays]:
     """Meta tensors for dq, dk, dv and perhaps the bias's gradient, and how the kernels see them all."""
     key_type = torch.float32 if problem.shared_keys else operands.k.dtype
@@ -73,15 +67,15 @@ def backward_arrays(
     ]
     dq, dk, dv = (Array.of(slot, blank) for slot, blank in enumerate(blanks, Slot.dq))
     dbias, shape = None, operands.score_shape
-    if bias_grad and operands.bias is not None:
+    if wishes.bias_grad and operands.bias is not None:
         # A broadcast bias sums its gradient by atomic additions, or to be deterministic, from a full copy.
         dtype = operands.bias.dtype if operands.bias.numel() == math.prod(shape) else torch.float32
         blanks.append(
-            torch.empty(shape if deterministic else operands.bias.shape, dtype=dtype, device="meta")
+            torch.empty(shape if wishes.deterministic else operands.bias.shape, dtype=dtype, device="meta")
         )
         dbias = Array.like_scores(Slot.dbias, blanks[-1], shape)
     return blanks, BackwardArrays(
-        Array.of(Slot.out, out), Array.of(Slot.grad, grad), grad_lse, dq, dk, dv, dbias
+        Array.of(Slot.out, out), Array.of(Slot.grad, grad), wishes.grad_lse, dq, dk, dv, dbias
     )
 
 
@@ -90,21 +84,21 @@ class BackwardPlan:
         self,
         operands: Operands,
         settings: Settings,
+        wishes: Wishes,
         out: Tensor,
         grad: Tensor,
-        grad_lse: bool,
-        bias_grad: bool,
-        deterministic: bool,
         executor: Executor,
     ) -> None:
         problem = Problem.of(operands, settings)
-        choice = builder.choose_backward(problem, executor.machine, bias_grad, deterministic)
-        blanks, arrays = backward_arrays(problem, operands, out, grad, grad_lse, bias_grad, deterministic)
+        choice = builder.choose_backward(problem, executor.machine, wishes.bias_grad, wishes.deterministic)
+        blanks, arrays = _backward_arrays(problem, operands, wishes, out, grad)
         # Kernels do not visit keys that no sequence uses, nor scores that the band hides.
         sparse = bool(problem.k_lengths or problem.page_table)
         self._blanks = list(zip(blanks, (False, sparse, sparse, True), strict=False))
         self._floats, self._dq_sums, self._counters = problem.floats, choice.dq_sums, executor.counters
-        self._runs = [_prepare(step, executor) for step in choice.steps(arrays, executor.machine)]
+        self._runs = [
+            _prepare(step, executor) for step in choice.steps(arrays, wishes.balanced, executor.machine)
+        ]
 
     def __call__(
         self, operands: Operands, results: Results, grad: Tensor, grad_lse: Tensor | None

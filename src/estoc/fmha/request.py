@@ -73,8 +73,21 @@ class Settings(NamedTuple):
 class Results(NamedTuple):
     out: Tensor
     lse: Tensor | None
-    # What rounding took from `lse`. A bias near the type's minimum swallows the whole log of the sum.
-    lse_rest: Tensor | None = None
+    lse_rest: Tensor | None = None  # what rounding took from `lse`
+
+
+def needs_lse_rest(additive: bool, dtype: torch.dtype) -> bool:
+    """A bias near the type's minimum swallows the whole log of the sum, and float32 feels every bit."""
+    return additive or dtype == torch.float32
+
+
+class Wishes(NamedTuple):
+    """What sets one backward pass apart from another on the same tensors."""
+
+    grad_lse: bool
+    bias_grad: bool
+    deterministic: bool
+    balanced: bool  # the gradients of each row's logits are known to sum to zero
 
 
 class Gradients(NamedTuple):

@@ -82,8 +82,8 @@ class Work(NamedTuple):
     head: Any
     part: Any
     first: Any  # the tile's first query or key, counted in the sequence
-    exists: Any
     partial: Any  # the place of its partial result; negative if it is not split
+    exists: Any
     split: Any
 
 
@@ -162,7 +162,17 @@ def work(schedule: Schedule, all: Sequences, ticket: tl.tensor) -> Work:
     sequence = sequences.find(all, number)
     first = tile * schedule.tile
     exists = first < (sequence.keys if schedule.over_keys else sequence.queries)
-    return Work(sequence, head, lane % schedule.parts, first, exists, partial, split)
+    return Work(sequence, head, lane % schedule.parts, first, partial, exists, split)
+
+
+@triton.jit
+def start(schedule: Schedule, all: Sequences, ticket: tl.tensor) -> Work:
+    """For a kernel with one ticket to a block. Work that needs no memory is found before `enter`."""
+    reads: tl.constexpr = all.has_q_starts or all.has_k_starts or all.has_k_lengths
+    enter(schedule.dependent and reads)
+    found = work(schedule, all, ticket)
+    enter(schedule.dependent and not reads)
+    return found
 
 
 @triton.jit

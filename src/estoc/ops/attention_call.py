@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from estoc.fmha.problem import Array
-from estoc.fmha.request import Gradients, Operands, Results, Settings
+from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes, needs_lse_rest
 from estoc.ops import attention_checks as checks
 from estoc.ops import attention_torch
 from estoc.runtime import executor
@@ -77,7 +77,7 @@ class Forward:
         self._shape, self._strides, self._dtype = given.shape, given.stride(), out.dtype
         self._lse_shape = seen.score_shape[:3] if with_lse else None
         self._lse_dtype = attention_torch.wide_type(seen.q.dtype)
-        self._with_rest = seen.additive
+        self._with_rest = needs_lse_rest(seen.additive, seen.q.dtype)
         self._on_host = any(each is not None and each.is_cpu for each in operands[5:9])
         self._plan = None
         if runner := _executor(seen):
@@ -127,7 +127,10 @@ def backward(
         grad = torch.mul(grad, factor.mT[..., None], out=grad.new_empty(grad.shape))
         grad_lse = None if grad_lse is None else grad_lse * factor
     if _executor(operands):
-        found, delta = _by_kernels(_readable(operands), settings, grad, out, lse, grad_lse, bias)
+        # Only autograd has `rest`, and only it knows that `out` came from these keys alone.
+        balanced = rest is not None and operands.sinks is None and grad_lse is None
+        wishes = Wishes(grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), balanced)
+        found, delta = _by_kernels(_readable(operands), settings, wishes, grad, out, lse, grad_lse)
     else:
         found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, bias)
     if operands.sinks is not None:
@@ -145,28 +148,28 @@ def backward(
 def _by_kernels(
     operands: Operands,
     settings: Settings,
+    wishes: Wishes,
     grad: Tensor,
     out: Tensor,
     lse: Tensor,
     grad_lse: Tensor | None,
-    bias: bool,
 ) -> tuple[Gradients, Tensor]:
     grad, out = grad.resolve_neg().to(operands.q.dtype), out.resolve_neg()
     if not Array.of(0, grad).mappable:  # such as the expanded gradient of a sum
-        grad = grad.clone(memory_format=torch.contiguous_format)
+        size = grad.shape[3]
+        grad = grad.new_empty(*grad.shape[:3], size + -size % 8)[..., :size].copy_(grad)
     out = out.float() if out.dtype == torch.float64 else out
     lse = lse.resolve_neg().float().contiguous()
     grad_lse = None if grad_lse is None else grad_lse.resolve_neg().float().contiguous()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    plan = _remembered(
-        _backward_plan, (*operands, out, grad), settings, grad_lse is not None, bias, deterministic
-    )
+    plan = _remembered(_backward_plan, (*operands, out, grad), settings, wishes)
     return plan(operands, Results(out, lse), grad, grad_lse)
 
 
-def _backward_plan(tensors: Sequence[Any], settings: Settings, *flags: bool) -> Any:
+def _backward_plan(tensors: Sequence[Any], settings: Settings, wishes: Wishes) -> Any:
     from estoc.fmha.plan import BackwardPlan
 
-    operands = Operands._make(tensors[:-2])
-    arguments: Any = (*tensors[-2:], *flags, _executor(operands))
-    return BackwardPlan(operands, settings, *arguments)
+    *given, out, grad = tensors
+    operands = Operands._make(given)
+    runner = _executor(operands)
+    assert runner
+    return BackwardPlan(operands, settings, wishes, out, grad, runner)

@@ -1,6 +1,7 @@
 """The Hopper kernels from the host: what they take, their tiles, and their launches."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
 from estoc.fmha.hopper import backward, forward, mapped
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backend as portable
-from estoc.fmha.problem import Problem, Slot
+from estoc.fmha.problem import Array, Problem, Slot
 from estoc.fmha.schedule import Grid
 from estoc.runtime.launch import Int, Launch, Pointer
 
@@ -49,17 +50,19 @@ def _staged_bias_bytes(problem: Problem) -> int:
 
 def forward_config(problem: Problem, target: Target) -> Config:
     k_width, v_width = padded(problem.k.shape[3], 64), min(256, padded(problem.v.shape[3], 64))
-    bias, widest = _staged_bias_bytes(problem), max(k_width, v_width)
+    bias = _staged_bias_bytes(problem)
     extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
-    tile_m = 192 if widest == 64 and not extras else 128
+    tile_m = 128
     # Registers must hold the sums, two blocks of scores, and a bias that threads fetch themselves.
     narrow = v_width == 256 or (problem.bias and not bias and problem.bias.strides[1])
     most_n = 64 if narrow or (problem.page_table and problem.k.shape[1] % 128) else 128
     in_registers = k_width <= 128 and v_width <= 128 and tile_m == 128 and not extras
 
+    stages = 4 if k_width + v_width == 128 and not bias else 2
+
     def config(tile_n: int, q_stages: int, bias: int) -> Config:
         stage = tile_n * (2 * (k_width + v_width) + tile_m * bias)
-        needed = q_stages * tile_m * k_width * 2 + 2 * stage + _BOOKKEEPING_BYTES
+        needed = q_stages * tile_m * k_width * 2 + stages * stage + _BOOKKEEPING_BYTES
         parts = -(-problem.v.shape[3] // v_width)
         return Config(
             NAME,
@@ -67,7 +70,7 @@ def forward_config(problem: Problem, target: Target) -> Config:
             tile_n,
             k_width,
             v_width,
-            2,
+            stages,
             needed,
             parts=parts,
             staged_bias=bias > 0,
@@ -82,7 +85,12 @@ def forward_config(problem: Problem, target: Target) -> Config:
         for q_stages in ((1,) if in_registers else (2, 1))
         if tile_n <= most_n
     )
-    return next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
+    best = next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
+    # What room is left stages the output, so that consumers need not wait for their stores.
+    room = (target.chip.shared_bytes - best.shared_bytes) // (2 * tile_m)
+    mappable = problem.settings.out_dtype in (None, problem.q.dtype) and problem.v.shape[3] % 8 == 0
+    width = next((cols for cols in (v_width, v_width // 2) if mappable and 64 <= cols <= room), 0)
+    return replace(best, out_width=width, shared_bytes=best.shared_bytes + 2 * tile_m * width)
 
 
 def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
@@ -109,6 +117,7 @@ def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
             staged_bias=bias > 0,
             exchanges=exchanges,
             lag=lag,
+            registers=240 if tile_m == 128 else 232,
         )
 
     # A consumer's half of a bias tile must not cut through a swizzle of 128 bytes.
@@ -145,11 +154,13 @@ def _step(
     return Step(launch, mapped.shifts(*(each for each in args[0] if isinstance(each, mapped.Mapped))))
 
 
-def forward_step(config: Config, grid: Grid, output: Output, machine: Machine) -> Step:
-    consumers = config.tile_m // 64
+def forward_step(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Step:
+    consumers, ragged = config.tile_m // 64, bool(grid.problem.q_starts)
     inputs = forward.Inputs(
         **_maps(grid.problem, config, 64),
+        out=mapped.argument(out, 64, config.out_width, ragged) if config.out_width else False,
         counter=_COUNTER,
+        staged_out=config.out_width > 0,
         staged_bias=config.staged_bias,
         consumers=consumers,
         stages=config.stages,
@@ -187,7 +198,6 @@ def backward_steps(
         wide=config.tile_n == 64,
         with_dq=with_dq,
         lag=config.lag,
-        overlap=config.overlap,
         registers=config.registers,
         producer_registers=504 - 2 * config.registers,
     )

@@ -28,8 +28,6 @@ from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.scores import Scoring
 from estoc.fmha.sequences import Sequence, Sequences
 
-_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
 
 class Inputs(NamedTuple):
     q: mapped.Mapped
@@ -44,7 +42,6 @@ class Inputs(NamedTuple):
     exchanges: Any  # buffers for score gradients
     wide: Any
     with_dq: Any
-    overlap: Any
     lag: Any  # steps by which dq trails, so that neither consumer waits for the other
     registers: Any  # for each consumer thread
     producer_registers: Any
@@ -89,7 +86,7 @@ def hopper_attention_backward(
         q,
         grad,
         mapped.allocate(inputs.bias, inputs.stages) if inputs.staged_bias else q,
-        gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], _VECTOR),
+        gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], layouts.VECTOR),
         channel.allocate(inputs.stages, 2),
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.with_dq or inputs.wide else q,
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.wide else q,
@@ -100,8 +97,8 @@ def hopper_attention_backward(
     ptx.wait_for_previous_kernel()
     gl.warp_specialize(
         [
-            (_consume, (inputs, result, dq, scoring, all, schedule, shared, gl.constexpr(0))),
-            (_consume, (inputs, result, dq, scoring, all, schedule, shared, gl.constexpr(1))),
+            (_consume, (inputs, result, dq, scoring, all, shared, gl.constexpr(0))),
+            (_consume, (inputs, result, dq, scoring, all, shared, gl.constexpr(1))),
             (_produce, (inputs, scoring, all, schedule, shared)),
         ],
         [4, 1],
@@ -111,24 +108,22 @@ def hopper_attention_backward(
 
 @gluon.jit
 def _produce(inputs: Inputs, scoring: Scoring, all: Sequences, schedule: Schedule, shared: Shared) -> None:
-    ticket, served, step = gl.program_id(0), 0, 0
-    while ticket < schedule.tickets:
-        work = schedules.work(schedule, all, ticket)
-        if work.exists:
-            tickets.send(shared.tickets, served, ticket)
-            begin, end = sequences.query_blocks(work.sequence, work.first, inputs.k.rows, inputs.q.rows)
-            if begin == end:
+    work, served, step = tickets.redeem(shared.tickets, schedule, all, gl.program_id(0)), 0, 0
+    while work.exists:
+        begin, end = sequences.query_blocks(work.sequence, work.first, inputs.k.rows, inputs.q.rows)
+        tickets.send(shared.tickets, served, work, begin, end)
+        if begin == end:
+            _load_keys(inputs, shared, served, work)
+        head, block = work.head * all.group.value, begin
+        for index in range((end - begin) * all.group.value):
+            _load_queries(inputs, scoring, all, shared, step, work, head, block * inputs.q.rows)
+            if index == 0:  # after the queries, since the last tile holds k's buffer to its end
                 _load_keys(inputs, shared, served, work)
-            head, block = work.head * all.group.value, begin
-            for index in range((end - begin) * all.group.value):
-                _load_queries(inputs, scoring, all, shared, step, work, head, block * inputs.q.rows)
-                if index == 0:  # after the queries, since the last tile holds k's buffer to its end
-                    _load_keys(inputs, shared, served, work)
-                head, block = _advance(head, block, begin, end)
-                step += 1
-            served += 1
-        ticket = tickets.draw(shared.tickets, schedule)
-    tickets.send(shared.tickets, served, ticket)
+            head, block = _advance(head, block, begin, end)
+            step += 1
+        served += 1
+        work = tickets.redeem(shared.tickets, schedule, all, tickets.draw(shared.tickets, schedule))
+    tickets.send(shared.tickets, served, work, 0, 0)
     ptx.let_next_kernel_start()
 
 
@@ -201,7 +196,6 @@ def _consume(
     dq: QuerySums,
     scoring: Scoring,
     all: Sequences,
-    schedule: Schedule,
     shared: Shared,
     consumer: gl.constexpr,
 ) -> None:
@@ -209,11 +203,9 @@ def _consume(
     k_cols: gl.constexpr = inputs.k.width // 2 if wide else inputs.k.width
     v_cols: gl.constexpr = inputs.v.width // 2 if wide else inputs.v.width
     served, origin = 0, 0
-    ticket = tickets.receive(shared.tickets, served)
-    while ticket < schedule.tickets:
-        work = schedules.work(schedule, all, ticket)
+    work, begin, end = tickets.receive(shared.tickets, served)
+    while work.exists:
         sequence = work.sequence
-        begin, end = sequences.query_blocks(sequence, work.first, inputs.k.rows, inputs.q.rows)
         stop = origin + (end - begin) * all.group.value
         key = work.first + (0 if wide else consumer * ROWS)
         dk, dv = layouts.zeros(k_cols), layouts.zeros(v_cols)
@@ -241,7 +233,7 @@ def _consume(
         )
         layouts.store(result.dk, batch, work.head, row, consumer * k_cols * wide, left, dk * scoring.scale)
         served, origin = served + 1, stop
-        ticket = tickets.receive(shared.tickets, served)
+        work, begin, end = tickets.receive(shared.tickets, served)
 
 
 @gluon.jit
@@ -282,7 +274,7 @@ def _score(
     logits, slope = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)
     shift = _half(shared.saved.index(2 * stage), consumer, 0, wide).load(gl.SliceLayout(0, layout))
     weights = softmax.weights(scoring, logits, shift[None, :])
-    if inputs.overlap:
+    if count > ROWS:  # this has passed, but its branch keeps ptxas from holding shift and delta at once
         channel.wait(shared.queries, step)
     delta = _half(shared.saved.index(2 * stage + 1), consumer, 0, wide).load(gl.SliceLayout(0, layout))
     dweights = hopper.warpgroup_mma_wait(0, (second,))
@@ -386,8 +378,7 @@ def attention_round_dq(
     dq: QuerySums, result: views.View, scale: tl.tensor, all: Sequences, schedule: Schedule
 ) -> None:
     """Each block puts one consumer's sums back in order, scales them and rounds them."""
-    schedules.enter(schedule.dependent)
-    work = schedules.work(schedule, all, tl.program_id(0))
+    work = schedules.start(schedule, all, tl.program_id(0))
     sequence, consumer = work.sequence, work.part
     row = work.first + (consumer * ROWS if dq.tile > ROWS else 0)
     if row < sequence.queries:

@@ -27,7 +27,9 @@ class Inputs(NamedTuple):
     k: mapped.Mapped
     v: mapped.Mapped
     bias: Any
+    out: Any
     counter: Any
+    staged_out: Any  # it leaves by TMA
     staged_bias: Any  # it comes by TMA; otherwise consumers read it themselves
     consumers: Any
     stages: Any
@@ -49,6 +51,7 @@ class Rings(NamedTuple):
     k: Ring
     v: Ring
     bias: Ring
+    out: Any
     tickets: tickets.Tickets
 
 
@@ -65,17 +68,17 @@ def hopper_attention_forward(
     count: gl.constexpr = inputs.consumers
     k, v = _ring(inputs.k, inputs.stages, 1, count), _ring(inputs.v, inputs.stages, 1, count)
     bias = _ring(inputs.bias, inputs.stages, count, count) if inputs.staged_bias else k
-    rings = Rings(
-        _ring(inputs.q, inputs.q_stages, count, count), k, v, bias, tickets.allocate(inputs.counter, count)
-    )
+    q = _ring(inputs.q, inputs.q_stages, count, count)
+    out = mapped.allocate(inputs.out, count) if inputs.staged_out else q.tiles
+    rings = Rings(q, k, v, bias, out, tickets.allocate(inputs.counter, count))
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     ptx.wait_for_previous_kernel()
 
     if count == 2:
         gl.warp_specialize(
             [
-                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(0))),
-                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(1))),
+                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(0))),
+                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(1))),
                 (_produce, (inputs, all, schedule, rings)),
             ],
             [4, 1],
@@ -84,9 +87,9 @@ def hopper_attention_forward(
     else:
         gl.warp_specialize(
             [
-                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(0))),
-                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(1))),
-                (_consume, (inputs, output, scoring, all, schedule, rings, gl.constexpr(2))),
+                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(0))),
+                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(1))),
+                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(2))),
                 (_produce, (inputs, all, schedule, rings)),
             ],
             [4, 4, 1],
@@ -96,37 +99,27 @@ def hopper_attention_forward(
 
 @gluon.jit
 def _produce(inputs: Inputs, all: Sequences, schedule: Schedule, rings: Rings) -> None:
-    ticket, served, step = gl.program_id(0), 0, 0
-    while ticket < schedule.tickets:
-        work = schedules.work(schedule, all, ticket)
-        if work.exists:
-            tickets.send(rings.tickets, served, ticket)
-            sequence, k_head = work.sequence, divide(work.head, all.group)
-            begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
-            if begin == end:
+    work, served, step = tickets.redeem(rings.tickets, schedule, all, gl.program_id(0)), 0, 0
+    while work.exists:
+        begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
+        tickets.send(rings.tickets, served, work, begin, end)
+        if begin == end:
+            _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
+        for block in range(begin, end):
+            _load_keys(inputs.k, rings.k, step, all, work, block, 0)
+            if block == begin:  # after k, since the last tile may still hold q's buffer
                 _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
-            for block in range(begin, end):
-                key = block * inputs.k.rows
-                batch, row = sequences.locate_keys(all, sequence, key)
-                _load_keys(inputs.k, rings.k, step, batch, k_head, row, 0, sequence.keys - key)
-                if block == begin:  # after k, since the last tile may still hold q's buffer
-                    _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
-                if inputs.staged_bias:
-                    _load_queries(inputs.bias, rings.bias, step, work, key, inputs.consumers)
-                _load_keys(
-                    inputs.v,
-                    rings.v,
-                    step,
-                    batch,
-                    k_head,
-                    row,
-                    work.part * inputs.v.width,
-                    sequence.keys - key,
-                )
-                step += 1
-            served += 1
-        ticket = tickets.draw(rings.tickets, schedule)
-    tickets.send(rings.tickets, served, ticket)
+            if inputs.staged_bias:
+                _load_queries(inputs.bias, rings.bias, step, work, block * inputs.k.rows, inputs.consumers)
+            if block + 1 < end:
+                _load_keys(inputs.v, rings.v, step, all, work, block, work.part * inputs.v.width)
+            step += 1
+        # The last v has to wait for its buffer anyway, so this is the time to look ahead.
+        following = tickets.redeem(rings.tickets, schedule, all, tickets.draw(rings.tickets, schedule))
+        if begin < end:
+            _load_keys(inputs.v, rings.v, step - 1, all, work, end - 1, work.part * inputs.v.width)
+        work, served = following, served + 1
+    tickets.send(rings.tickets, served, work, 0, 0)
     ptx.let_next_kernel_start()
 
 
@@ -155,14 +148,15 @@ def _load_keys(
     tensor: mapped.Mapped,
     ring: Ring,
     step: gl.tensor,
-    batch: gl.tensor,
-    head: gl.tensor,
-    row: gl.tensor,
+    all: Sequences,
+    work: Work,
+    block: gl.tensor,
     col: gl.tensor,
-    rows_left: gl.tensor,
 ) -> None:
+    key, head = block * tensor.rows, divide(work.head, all.group)
+    batch, row = sequences.locate_keys(all, work.sequence, key)
     full = channel.acquire(ring.channel, step, tensor.size)
-    mapped.load(tensor, batch, head, row, col, rows_left, full, _own(ring, step, 0))
+    mapped.load(tensor, batch, head, row, col, work.sequence.keys - key, full, _own(ring, step, 0))
 
 
 @gluon.jit
@@ -177,15 +171,12 @@ def _consume(
     output: Output,
     scoring: Scoring,
     all: Sequences,
-    schedule: Schedule,
     rings: Rings,
     consumer: gl.constexpr,
 ) -> None:
     served, step = 0, 0
-    ticket = tickets.receive(rings.tickets, served)
-    while ticket < schedule.tickets:
-        work = schedules.work(schedule, all, ticket)
-        begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
+    work, begin, end = tickets.receive(rings.tickets, served)
+    while work.exists:
         # The ring brings what any consumer needs. At the edge of a band, this one may need less.
         first, stop = sequences.key_blocks(work.sequence, work.first + consumer * ROWS, ROWS, inputs.k.rows)
         first, stop = sequences.clamp(first, begin, end), sequences.clamp(stop, begin, end)
@@ -203,9 +194,13 @@ def _consume(
         else:
             channel.release(rings.q.channel, served)
         _skip(inputs, rings, step, origin + end)
-        _finish(output, scoring, all, work, sums, softmax.scaled_top(scoring, top), total, consumer)
+        _finish(
+            inputs, output, scoring, all, rings, work, sums, softmax.scaled_top(scoring, top), total, consumer
+        )
         served, step = served + 1, origin + end
-        ticket = tickets.receive(rings.tickets, served)
+        work, begin, end = tickets.receive(rings.tickets, served)
+    if inputs.staged_out:
+        hopper.tma.store_wait(0)
 
 
 @gluon.jit
@@ -245,21 +240,20 @@ def _attend(
     else:
         q = _own(rings.q, served, consumer)
 
-    products = hopper.warpgroup_mma_wait(0, (_start_scores(q, rings.k, origin + first),))
+    started = _start_scores(q, rings.k, origin + first)
     weights, decay, top, total = _softmax(
-        inputs, scoring, all, rings, work, origin, first, products, top, total, consumer
+        inputs, scoring, all, rings, work, origin, first, started, 0, top, total, consumer
     )
     p, sums = gl.convert_layout(weights.to(dtype), operand), layouts.zeros(inputs.v.width)
     for block in range(first + 1, stop):
         step = origin + block
-        scoring_now = _start_scores(q, rings.k, step)
+        started = _start_scores(q, rings.k, step)
         if inputs.early:
             sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
         channel.wait(rings.v.channel, step - 1)
         summing = hopper.warpgroup_mma(p, _own(rings.v, step - 1, 0), sums, is_async=True)
-        products = hopper.warpgroup_mma_wait(1, (scoring_now,))
         weights, decay, top, total = _softmax(
-            inputs, scoring, all, rings, work, origin, block, products, top, total, consumer
+            inputs, scoring, all, rings, work, origin, block, started, 1, top, total, consumer
         )
         # This wait has passed, but its branch stops ptxas from hoisting the next one above the softmax.
         if inputs.overlap:
@@ -297,14 +291,15 @@ def _softmax(
     work: Work,
     origin: gl.tensor,
     block: gl.tensor,
-    products: gl.tensor,
+    started: gl.tensor,
+    later: gl.constexpr,
     top: gl.tensor,
     total: gl.tensor,
     consumer: gl.constexpr,
 ) -> gl.tuple:
+    """Take in the block whose product is `started`. `later` MMAs have been started since."""
     layout: gl.constexpr = layouts.sums(inputs.k.rows)
     step, sequence = origin + block, work.sequence
-    channel.release(rings.k.channel, step)
     row, key = work.first + consumer * ROWS, block * inputs.k.rows
     down, across = tiles.indices(ROWS, inputs.k.rows, layout)
     rows, keys = row + down, key + across
@@ -314,9 +309,11 @@ def _softmax(
     else:
         bias = scores.load_bias(scoring, sequence, work.head, rows, keys)
     on_edge = sequences.crosses_edge(sequence, row, ROWS, key, inputs.k.rows)
-    logits = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)[0]
+    products = hopper.warpgroup_mma_wait(later, (started,))
+    channel.release(rings.k.channel, step)
     if inputs.staged_bias:
         channel.release(rings.bias.channel, step)
+    logits = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)[0]
     weights, decay, top, total = softmax.step(scoring, logits, top, total)
     if scoring.drops:
         weights = gl.where(scores.kept(scoring, all, sequence, work.head, rows, keys), weights, 0.0)
@@ -325,9 +322,11 @@ def _softmax(
 
 @gluon.jit
 def _finish(
+    inputs: Inputs,
     output: Output,
     scoring: Scoring,
     all: Sequences,
+    rings: Rings,
     work: Work,
     sums: gl.tensor,
     top: gl.tensor,
@@ -343,14 +342,21 @@ def _finish(
         outputs.store_partial(output, work, rows, dims, sums, top, total)
     else:
         values = sums * outputs.finish(output, scoring, all, work, rows, top, total)[:, None]
-        row, sequence = work.first + consumer * ROWS, work.sequence
-        col = work.part * output.width
-        layouts.store(
-            output.out,
-            sequence.q_batch,
-            work.head,
-            sequence.q_start + row,
-            col,
-            sequence.queries - row,
-            values,
-        )
+        first, sequence = work.first + consumer * ROWS, work.sequence
+        row, col, left = sequence.q_start + first, work.part * output.width, sequence.queries - first
+        if not inputs.staged_out:
+            layouts.store(output.out, sequence.q_batch, work.head, row, col, left, values)
+        elif left > 0:
+            buffer = rings.out.index(consumer)
+            chunks = tiles.column_chunks(values, inputs.out.width, layouts.sums(inputs.out.width))
+            for index in gl.static_range(len(chunks)):
+                mapped.store(
+                    inputs.out,
+                    sequence.q_batch,
+                    work.head,
+                    row,
+                    col + index * inputs.out.width,
+                    left,
+                    buffer,
+                    chunks[index],
+                )

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from estoc.fmha import views
 
 ROWS = gl.constexpr(64)  # of one warpgroup's MMA
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
@@ -41,7 +42,7 @@ def store(
     rows_left: gl.tensor,
     values: gl.tensor,
 ) -> None:
-    """Straight from registers, which leaves all shared memory to the rings."""
+    """Straight from registers, for when the rings leave no shared memory, or TMA cannot write the view."""
     layout: gl.constexpr = outgoing(values.shape[1])
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     dims = col + gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]

@@ -1,9 +1,9 @@
-"""Tensors of [batch, row, head, dim] that the copy engine (TMA) reads, a tile at a time.
+"""Tensors of [batch, row, head, dim] that the copy engine (TMA) moves, a tile at a time.
 
 Rows past a sequence's end must arrive as zeros: a weight of zero does not cancel a NaN. TMA zero-fills only
 past the end of a map, so a ragged map has two axes with the row's stride. One, a tile long, is entered so
 that the sequence's last row is its last. The other moves it into place. As neither coordinate may be
-negative, the map starts one tile before the tensor; nothing there is ever read.
+negative, the map starts one tile before the tensor; nothing there is ever touched.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 
 from estoc.device import compat, tiles
 from estoc.fmha.problem import Array
@@ -77,6 +78,26 @@ def allocate(tensor: Mapped, count: gl.constexpr) -> gl.shared_memory_descriptor
 
 
 @gluon.jit
+def _coordinates(
+    tensor: Mapped, batch: gl.tensor, head: gl.tensor, row: gl.tensor, col: gl.tensor, rows_left: gl.tensor
+) -> gl.tuple:
+    # A broadcast axis has size one in the map.
+    shape = tensor.tma.descriptor.shape
+    batch, head = gl.minimum(batch, shape[0] - 1), gl.minimum(head, shape[1] - 1)
+    if tensor.ragged:
+        valid = clamp(rows_left, 0, tensor.rows)
+        return batch, head, row + valid, tensor.rows - valid, col
+    else:
+        return batch, head, row, col
+
+
+@gluon.jit
+def _as_block(tensor: Mapped, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    descriptor = tensor.tma.descriptor
+    return compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
 def load(
     tensor: Mapped,
     batch: gl.tensor,
@@ -87,13 +108,26 @@ def load(
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    descriptor = tensor.tma.descriptor
-    # A broadcast axis has size one in the map.
-    batch, head = gl.minimum(batch, descriptor.shape[0] - 1), gl.minimum(head, descriptor.shape[1] - 1)
-    if tensor.ragged:
-        valid = clamp(rows_left, 0, tensor.rows)
-        at = (batch, head, row + valid, tensor.rows - valid, col)
-    else:
-        at = (batch, head, row, col)
-    block = compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
-    compat.tma_load(descriptor, at, barrier, block)
+    at = _coordinates(tensor, batch, head, row, col, rows_left)
+    compat.tma_load(tensor.tma.descriptor, at, barrier, _as_block(tensor, buffer))
+
+
+@gluon.jit
+def store(
+    tensor: Mapped,
+    batch: gl.tensor,
+    head: gl.tensor,
+    row: gl.tensor,
+    col: gl.tensor,
+    rows_left: gl.tensor,
+    buffer: gl.shared_memory_descriptor,
+    values: gl.tensor,
+) -> None:
+    """Round `values` and send them off through `buffer`, once the last store has left it."""
+    rounded = values.to(buffer.dtype)
+    hopper.tma.store_wait(0)
+    compat.barrier()  # only the thread that started a store can wait for it
+    buffer.store(rounded)
+    hopper.fence_async_shared()
+    at = _coordinates(tensor, batch, head, row, col, rows_left)
+    compat.tma_store(tensor.tma.descriptor, at, _as_block(tensor, buffer))

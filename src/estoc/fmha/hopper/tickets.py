@@ -1,4 +1,8 @@
-"""Hand out work to persistent blocks. The producer warp draws each ticket and passes it to the consumers."""
+"""Hand out work to persistent blocks.
+
+The producer warp draws each ticket and works out what it stands for, which takes a microsecond of dependent
+arithmetic. The consumers read the result from shared memory.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.device import channel
-from estoc.fmha.schedule import Schedule
+from estoc.fmha import schedule as schedules
+from estoc.fmha.hopper.layouts import VECTOR
+from estoc.fmha.schedule import Schedule, Work
+from estoc.fmha.sequences import Sequence, Sequences
 
-_SCALAR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_FIELDS = gl.constexpr(16)
 
 
 class Tickets(NamedTuple):
@@ -19,9 +26,8 @@ class Tickets(NamedTuple):
 
 @gluon.jit
 def allocate(counter: gl.tensor, consumers: gl.constexpr) -> Tickets:
-    return Tickets(
-        counter, gl.allocate_shared_memory(gl.int32, [2, 1], _SCALAR), channel.allocate(2, consumers)
-    )
+    numbers = gl.allocate_shared_memory(gl.int32, [2 * _FIELDS, 1], VECTOR)
+    return Tickets(counter, numbers, channel.allocate(2, consumers))
 
 
 @gluon.jit
@@ -34,19 +40,41 @@ def draw(tickets: Tickets, schedule: Schedule) -> gl.tensor:
 
 
 @gluon.jit
-def send(tickets: Tickets, step: gl.tensor, ticket: gl.tensor) -> None:
+def redeem(tickets: Tickets, schedule: Schedule, all: Sequences, ticket: gl.tensor) -> Work:
+    """The work for `ticket`, or for a later one if that is empty. Work that does not exist marks the end."""
+    work = schedules.work(schedule, all, gl.minimum(ticket, schedule.tickets - 1))
+    if schedule.packed or (schedule.over_keys and all.has_k_lengths):
+        while (ticket < schedule.tickets) & ~work.exists:
+            ticket = draw(tickets, schedule)
+            work = schedules.work(schedule, all, gl.minimum(ticket, schedule.tickets - 1))
+    exists = ticket < schedule.tickets
+    return Work(work.sequence, work.head, work.part, work.first, work.partial, exists, work.split)
+
+
+@gluon.jit
+def send(tickets: Tickets, step: gl.tensor, work: Work, begin: gl.tensor, end: gl.tensor) -> None:
+    """`begin` and `end` are the range of blocks to stream."""
     channel.wait_until_free(tickets.channel, step)
-    value = gl.full([1], ticket, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-    tickets.numbers.index(channel.stage(tickets.channel, step)).store(value)
+    rest = (work.head, work.part, work.first, work.partial, work.exists.to(gl.int32), begin, end)
+    for index in gl.static_range(_FIELDS):
+        number = work.sequence[index] if index < len(work.sequence) else rest[index - len(work.sequence)]
+        _field(tickets, step, index).store(
+            gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
     channel.publish(tickets.channel, step)
 
 
 @gluon.jit
-def receive(tickets: Tickets, step: gl.tensor) -> gl.tensor:
+def receive(tickets: Tickets, step: gl.tensor) -> gl.tuple:
     channel.wait(tickets.channel, step)
-    value = tickets.numbers.index(channel.stage(tickets.channel, step)).load(
-        gl.BlockedLayout([1], [32], [4], [0])
-    )
-    ticket = gl.max(value, 0)
+    n = ()  # type: tuple[Any, ...]
+    for index in gl.static_range(_FIELDS):
+        n += (gl.max(_field(tickets, step, index).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
     channel.release(tickets.channel, step)
-    return ticket
+    sequence = Sequence(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8])
+    return Work(sequence, n[9], n[10], n[11], n[12], n[13] != 0, 0), n[14], n[15]
+
+
+@gluon.jit
+def _field(tickets: Tickets, step: gl.tensor, index: gl.constexpr) -> gl.shared_memory_descriptor:
+    return tickets.numbers.index(channel.stage(tickets.channel, step) * _FIELDS + index)

@@ -10,7 +10,7 @@ from estoc.fmha import schedule, scores, sequences, views
 from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backward, forward, tiles
-from estoc.fmha.problem import Problem, Slot
+from estoc.fmha.problem import Array, Problem, Slot
 from estoc.fmha.schedule import Grid
 from estoc.runtime.launch import Int, Launch, Pointer
 
@@ -43,6 +43,17 @@ def _start(problem: Problem, backward: bool) -> Config:
     return Config(NAME, 0, 0, k_width, v_width, 0, 0, parts=parts, chunk=widest // 4 if wide else 0)
 
 
+def _pipelined(problem: Problem) -> bool:
+    """Whether Triton gives each operand buffers of its own.
+
+    Otherwise k and v take turns in one, and ptxas 12.8 can derive a wgmma descriptor from that buffer's
+    address before it has computed the address.
+    """
+    return all(
+        each.vectorised and each.shape[3] % each.vector == 0 for each in (problem.q, problem.k, problem.v)
+    )
+
+
 def _first_fit(
     problem: Problem,
     target: Target,
@@ -55,6 +66,8 @@ def _first_fit(
     size = problem.q.dtype.itemsize
     thirds = 1.5 if size == 4 else 0  # float32 tiles are also kept as three of bfloat16
     bias = max(2, problem.bias.dtype.itemsize) if problem.bias else 0
+    if target.has("wgmma") and not _pipelined(problem):
+        shapes = [shape for shape in shapes if shape[0] < 64]  # too few rows for wgmma
     for shape in shapes + _LAST_RESORTS:
         stays, streams, warps, stages = shape
         streamed = streams * (start.k_width + start.v_width) * size
@@ -83,12 +96,12 @@ def _over_keys(config: Config, stays: int, streams: int) -> Config:
 def forward_config(problem: Problem, target: Target) -> Config:
     start, queries = _start(problem, False), problem.typical_lengths[0]
     line = max(start.k_width, start.v_width) * problem.q.dtype.itemsize
-    keys = 64 if line <= 256 and problem.q.dtype != torch.float32 else 32
+    keys = 64 if line <= 256 else 32
     shapes = [(64, keys, 4, 2), (64, 32, 4, 2)]
     if queries * problem.group <= 16:
         shapes = [(16, keys, 4, 3), (16, keys, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)]
     elif queries > FEW_QUERIES:
-        warps = 4 if line <= 128 and keys == 64 else 8
+        warps = 4 if line <= 128 and problem.q.dtype != torch.float32 else 8
         shapes = [(128, keys, warps, 3), (128, keys, warps, 2), (128, 32, warps, 2), *shapes]
     config = _first_fit(problem, target, start, shapes, start.k_width, _over_queries)
     if queries > FEW_QUERIES:
@@ -128,10 +141,21 @@ def _step(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, 
         else config.stages
     )
     args = (_inputs(problem, config), *args, *shared)
-    return Step(Launch(kernel, args, machine.target, grid.tickets, config.warps, stages, 255, dependent))
+    return Step(
+        Launch(
+            kernel,
+            args,
+            machine.target,
+            grid.tickets,
+            config.warps,
+            stages,
+            min(255, 2048 // config.warps),
+            dependent,
+        )
+    )
 
 
-def forward_step(config: Config, grid: Grid, output: Output, machine: Machine) -> Step:
+def forward_step(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Step:
     return _step(forward.attention_forward, (output,), config, grid, machine)
 
 
@@ -167,13 +191,18 @@ def backward_steps(
     return [_step(backward.attention_dk_dv, args, config, grid, machine)]
 
 
-def dq_step(config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine) -> Step:
+def dq_step(
+    config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, refines: bool = False
+) -> Step:
     dbias = arrays.dbias
     result = backward.QueryGradients(
         dq=views.argument(arrays.dq),
         dbias=views.argument(dbias, scores=True)._replace(by_row=True) if dbias else False,
         has_dbias=bool(dbias),
         added=bool(dbias and dbias.broadcast),
+        refines=refines,
     )
-    grid = Grid(problem, False, config.tile_m, parts=-(-problem.k.shape[3] // config.k_width))
+    grid = Grid(
+        problem, False, config.tile_m, parts=1 if refines else -(-problem.k.shape[3] // config.k_width)
+    )
     return _step(backward.attention_dq, (views.argument(arrays.grad), SAVED, result), config, grid, machine)

@@ -23,6 +23,7 @@ class QueryGradients(NamedTuple):
     dbias: Any
     has_dbias: Any
     added: Any  # to zeros, because the bias is broadcast
+    refines: Any  # correct delta, and make no gradient
 
 
 @triton.jit
@@ -69,8 +70,7 @@ def attention_dk_dv(
     schedule: schedules.Schedule,
 ) -> None:
     """Tiles are transposed here, [keys, queries], so the weights are the left operand as they stand."""
-    schedules.enter(schedule.dependent)
-    work = schedules.work(schedule, all, tl.program_id(0))
+    work = schedules.start(schedule, all, tl.program_id(0))
     sequence = work.sequence
     keys = work.first + tl.arange(0, inputs.tile_n)[:, None]
     k_dims, v_dims = tiles.columns(work.part, inputs.k_width), tiles.columns(work.part, inputs.v_width)
@@ -116,8 +116,10 @@ def attention_dq(
     all: sequences.Sequences,
     schedule: schedules.Schedule,
 ) -> None:
-    schedules.enter(schedule.dependent)
-    work = schedules.work(schedule, all, tl.program_id(0))
+    """delta inherits the output's rounding errors, which would dominate a float32 dq. Where the gradients of
+    a row's logits must sum to zero, a first pass that `refines` measures that sum and takes it out.
+    """
+    work = schedules.start(schedule, all, tl.program_id(0))
     sequence, head = work.sequence, work.head
     rows = work.first + tl.arange(0, inputs.tile_m)[:, None]
     k_dims, v_dims = tiles.columns(work.part, inputs.k_width), tiles.columns(0, inputs.v_width)
@@ -129,7 +131,7 @@ def attention_dq(
     shift, delta = softmax.load_saved(scoring, saved, all, sequence, head, rows)
     k_head = divide(head, all.group)
 
-    dq = tl.zeros((inputs.tile_m, inputs.k_width), tl.float32)
+    dq, excess = tl.zeros((inputs.tile_m, inputs.k_width), tl.float32), tl.zeros_like(delta)
     begin, end = schedules.key_blocks(schedule, work, inputs.tile_n)
     for block in range(begin, end):
         key = block * inputs.tile_n
@@ -149,5 +151,16 @@ def attention_dq(
             own = (rows < sequence.queries) & (keys < sequence.keys) & (work.part == 0)
             at = views.Lines(tiles.query_lines(result.dbias, sequence, head, rows).starts, own)
             views.store(result.dbias, at, sequence.k_start + keys, dlogits, result.added)
-        dq = tiles.dot(dlogits * slope, k, dq)
-    views.store(result.dq, tiles.query_lines(result.dq, sequence, head, rows), k_dims, dq * scoring.scale)
+        if result.refines:
+            excess += tl.sum(dlogits, 1, keep_dims=True)
+        else:
+            dq = tiles.dot(dlogits * slope, k, dq)
+    if result.refines:
+        tl.debug_barrier()  # other threads hold copies of delta, and must have read them
+        tl.store(
+            saved.delta + sequences.row_number(all, sequence, head, rows),
+            delta + excess,
+            rows < sequence.queries,
+        )
+    else:
+        views.store(result.dq, tiles.query_lines(result.dq, sequence, head, rows), k_dims, dq * scoring.scale)

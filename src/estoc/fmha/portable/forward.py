@@ -18,8 +18,7 @@ def attention_forward(
     all: sequences.Sequences,
     schedule: schedules.Schedule,
 ) -> None:
-    schedules.enter(schedule.dependent)
-    work = schedules.work(schedule, all, tl.program_id(0))
+    work = schedules.start(schedule, all, tl.program_id(0))
     sequence = work.sequence
     rows = outputs.tile_rows(output, work, tl.arange(0, inputs.tile_m))
     queries = rows.queries[:, None]
@@ -30,7 +29,8 @@ def attention_forward(
     q = views.load(inputs.q, q_at, k_dims)
 
     top = tl.full((inputs.tile_m,), scores.HIDDEN, tl.float32)
-    total = tl.zeros((inputs.tile_m,), tl.float32)
+    # An error in the total is common to a whole row, so float32 inputs cannot afford a long float32 sum.
+    total = tl.zeros((inputs.tile_m,), tl.float64 if q.dtype == tl.float32 else tl.float32)
     sums = tl.zeros((inputs.tile_m, inputs.v_width), tl.float32)
     begin, end = schedules.key_blocks(schedule, work, inputs.tile_n)
     for block in range(begin, end):
