@@ -98,11 +98,16 @@ def test_a_built_kernel_shows_its_code_and_runs(hopper):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("n", "case"),
-    [(1024, "plain"), (4096, "plain"), (1024, "ragged with a bias"), (4096, "float32 out with C")],
+    ("m", "n", "case"),
+    [
+        (4096, 1024, "plain"),
+        (16, 4096, "plain"),
+        (4096, 1024, "ragged with a bias"),
+        (4096, 4096, "float32 out with C"),
+    ],
 )
-def test_hopper_kernels_fit_and_do_not_spill(n, case):
-    shape = (4096, n + (case == "ragged with a bias"), 4096)
+def test_hopper_kernels_fit_and_do_not_spill(m, n, case):
+    shape = (m, n + (case == "ragged with a bias"), 4096)
     types = (torch.bfloat16, torch.bfloat16, torch.float32 if "float32" in case else torch.bfloat16)
     a, b, out = samples.product(shape, "NTN" if "float32" in case else "TNT", types, "meta")
     c = {"plain": {"c": out, "beta": 0}, "ragged with a bias": {"c": out[0]}}.get(case, {"c": out})

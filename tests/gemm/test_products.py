@@ -29,7 +29,7 @@ def guarded(site, m, n, dtype, margin, by_columns=False):
 
 @pytest.mark.parametrize("layout", ["TN", "TT", "NN", "NT"])
 @pytest.mark.parametrize("by_columns", [False, True])
-@pytest.mark.parametrize(("m", "n", "k", "margin"), [(200, 328, 136, 8), (131, 77, 203, 3)])
+@pytest.mark.parametrize(("m", "n", "k", "margin"), [(200, 328, 136, 8), (131, 77, 203, 3), (70, 138, 64, 8)])
 def test_layouts_and_output_orders(site, layout, by_columns, m, n, k, margin):
     a, b = site.integers(m, k), site.integers(k, n)
     a, b = (x if letter == "T" else column_major(x) for x, letter in zip((a, b), layout, strict=True))
@@ -44,8 +44,9 @@ SPLITS = ({"decomposition": "data_parallel"}, {"decomposition": "stream_k"}, {"s
 
 def menu(site):
     """One configuration for each binary that the builder picks from, for narrow weights and for wide ones."""
-    x, weights = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"), (1024, 4096)
-    choices = [c for n in weights for c in estoc.explain(estoc.linear, x, x[:n], arch=site.target).choices]
+    x, sizes = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"), (16, 4096)
+    choices = [c for m in sizes for c in estoc.explain(estoc.linear, x[:m], x, arch=site.target).choices]
+    choices += estoc.explain(estoc.linear, x, x[:1024], arch=site.target).choices
     configs = {choice.config for choice in choices}
     return sorted((c for c in configs if c.backend != "hopper" or c.cluster == (1, 1)), key=str)
 

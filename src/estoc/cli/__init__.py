@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from estoc.cli import bench, build, check, explain, gemm, info
+from estoc.cli import attention, bench, build, check, explain, gemm, info
 from estoc.errors import ArgumentError, UnsupportedError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(gemm.gemm)
+app.command()(attention.attention)
 app.command()(explain.explain)
 app.command()(info.info)
 app.command()(check.check)

@@ -26,10 +26,10 @@ def bench(
     import torch
     from rich.progress import track
 
-    from estoc.bench import gemm, harness
+    from estoc.bench import attention, gemm, harness
     from estoc.runtime import executor
 
-    known = {**gemm.SUITES}
+    known = {**gemm.SUITES, **attention.SUITES}
     names = [name for given in suites or known for name in given.lower().replace(",", " ").split()]
     for name in set(names) - known.keys():
         raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(known)}")

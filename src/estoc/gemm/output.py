@@ -21,6 +21,7 @@ class Output(NamedTuple):
     by_tma: Any  # or else by threads
     matrix: Any  # mapped, if by TMA
     fast_axis: Any
+    run: Any  # elements that a thread stores at once
     chunk_cols: Any
     batch: Any  # chunks that registers can hold with their addends
     buffers: Any  # for each consumer
@@ -34,6 +35,7 @@ def argument(problem: Problem, chunk: tuple[int, int], buffers: int, blocks: int
         by_tma=by_tma,
         matrix=by_tma and mapped.argument(problem, out, chunk, tiles.stacked(blocks)),
         fast_axis=out.fast_axis,
+        run=out.run,
         chunk_cols=chunk[1],
         batch=1 if any(all(addend.strides) for addend in problem.addends) else 4,
         buffers=buffers,
@@ -133,7 +135,7 @@ def _store_by_threads(
     height: gl.constexpr = lines if output.fast_axis else tile.shape[0]
     width: gl.constexpr = tile.shape[1] if output.fast_axis else lines
     layout: gl.constexpr = tiles.coalesced(
-        [height // gl.num_ctas(), width], output.fast_axis, 1, gl.num_warps(), gl.num_ctas()
+        [height // gl.num_ctas(), width], output.fast_axis, output.run, gl.num_warps(), gl.num_ctas()
     )
     rows, cols = tiles.indices(height, width, layout)
     pointers, _ = strided.locate(epilogue.out, strided.Block(batch, top, left, rows, cols))

@@ -8,6 +8,7 @@ import torch
 from estoc.gemm import align
 from estoc.gemm.builder import Choice
 from estoc.runtime.executor import Executor
+from estoc.runtime.memory import allocator
 
 
 class Plan:
@@ -15,12 +16,13 @@ class Plan:
         self, choice: Choice, executor: Executor, device: torch.device, deterministic: bool = True
     ) -> None:
         problem, target = choice.problem, executor.machine.target
-        self.choice = choice
-        self._device = device
-        self._counters = executor.counters
-        self._partials = choice.partition.workspace_bytes // 4
-        self._copies = [(copy.slot, problem.span(copy), copy.dtype) for _, copy in choice.copies]
         self._slot = problem.workspace_slot
+        self._counters = executor.counters
+        partials = choice.partition.workspace_bytes // 4
+        self._partials = allocator([partials], [1], torch.float32, device) if partials else None
+        self._copies = [
+            (copy.slot, allocator([problem.span(copy)], [1], copy.dtype, device)) for _, copy in choice.copies
+        ]
         self._align = (
             executor.prepare(align.launch(problem, choice.copies, target)) if choice.copies else None
         )
@@ -31,12 +33,11 @@ class Plan:
         # Slots that this plan does not use hold the output, which the kernel never reaches through them.
         out = tensors[2]
         slots: list[Any] = [*tensors[: self._slot], out, out, out, out]
-        # Temporaries come from PyTorch's allocator, which keeps streams and graph captures apart.
         if self._partials:
-            slots[self._slot] = torch.empty(self._partials, dtype=torch.float32, device=self._device)
+            slots[self._slot] = self._partials()
             slots[self._slot + 1] = self._counters()
         if self._align:
-            for slot, size, dtype in self._copies:
-                slots[slot] = torch.empty(size, dtype=dtype, device=self._device)
+            for slot, allocate in self._copies:
+                slots[slot] = allocate()
             self._align(slots, ())
         self._multiply(slots, floats)

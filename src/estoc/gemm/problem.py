@@ -44,6 +44,15 @@ class Matrix:
         """Whether it also ends each line on 16 bytes, so that threads can move whole vectors."""
         return self.mappable and self.shape[self.fast_axis] % self.vector == 0
 
+    @property
+    def run(self) -> int:
+        """Elements that a thread may move at once: a vector, a pair or one. Each costs a binary of its own."""
+        if self.vectorised:
+            return self.vector
+        fast, slow = self.fast_axis, 1 - self.fast_axis
+        odd = any(count % 2 for count in (self.shape[fast], self.strides[slow], *self.batch_strides))
+        return 2 if self.base_aligned and self.strides[fast] == 1 and not odd else 1
+
     def transposed(self) -> "Matrix":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 

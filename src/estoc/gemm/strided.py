@@ -23,24 +23,20 @@ class Strided(NamedTuple):
 
 
 def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) -> Strided:
-    """`matrix` for a kernel: either whole aligned vectors along one axis, or nothing assumed at all."""
+    """`matrix` for a kernel, which may count on whole runs of `matrix.run` elements unless told not to."""
     fast, slow = matrix.fast_axis, 1 - matrix.fast_axis
     same = [broadcasts and axis == slow and matrix.strides[slow] == 0 for axis in (0, 1)]
     matrix = replace(matrix, shape=(1 if same[0] else matrix.shape[0], 1 if same[1] else matrix.shape[1]))
-    vectors = vectors and matrix.vectorised
-    multiple = matrix.vector if vectors else 1
-    extents = [Int(extent) for extent in matrix.shape]
-    strides: list[Int | int] = [Int(stride, 1, 64) for stride in matrix.strides]
-    if vectors:
-        extents[fast], strides[slow] = (
-            Int(matrix.shape[fast], multiple),
-            Int(matrix.strides[slow], multiple, 64),
-        )
+    run = matrix.run if vectors else 1
+    extents = [Int(extent, run if axis == fast else 1) for axis, extent in enumerate(matrix.shape)]
+    strides: list[Int | int] = [
+        Int(step, run if axis == slow else 1, 64) for axis, step in enumerate(matrix.strides)
+    ]
     if matrix.strides[fast] == 1:
         strides[fast] = 1
-    outer, inner = (Int(stride, multiple, 64) for stride in matrix.batch_strides)
+    outer, inner = (Int(stride, run, 64) for stride in matrix.batch_strides)
     return Strided._make(
-        [Pointer(matrix.slot, matrix.dtype, vectors), *extents, *strides, outer, inner, *same]
+        [Pointer(matrix.slot, matrix.dtype, run > 1), *extents, *strides, outer, inner, *same]
     )
 
 

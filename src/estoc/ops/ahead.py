@@ -14,7 +14,7 @@ from estoc.runtime import cache, executor, verdicts
 from estoc.runtime.compiler import Binary
 from estoc.runtime.launch import Launch
 
-_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096))  # sizes are run-time arguments, but N sways the menu
+_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096), (16, 4096, 4096))  # between them they see the whole menu
 
 
 class Compiler:

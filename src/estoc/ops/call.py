@@ -9,7 +9,7 @@ from torch import Tensor
 from estoc.gemm.options import Options
 from estoc.ops import lowering, overlap
 from estoc.ops.lowering import Form
-from estoc.runtime import executor
+from estoc.runtime import executor, memory
 
 _REMEMBERED = 2048
 _calls: dict[tuple[Any, ...], "Call"] = {}
@@ -43,7 +43,7 @@ def run(
             _calls[found] = call
 
     if out is None:
-        out = torch.empty_strided(call.shape, call.strides, dtype=call.dtype, device=call.device)
+        out = call.allocate()
     else:
         call.accept(out, inputs)
     call.compute((inputs[0], inputs[1], out, *inputs[2:]), floats)
@@ -68,14 +68,15 @@ class Call:
         if out is None or out.shape != self.shape:
             out = torch.empty(self.shape, dtype=self.dtype, device="meta")
         overlap.check_distinct_elements(out)
-        self.strides = out.stride()
+        self.allocate = memory.allocator(self.shape, out.stride(), self.dtype, self.device)
         self._spans = [overlap.byte_span(tensor) for tensor in (*inputs, out)]
         self.compute = self._computation(inputs, out, zeros, options)
 
     def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Make ready to write into the caller's `out`."""
         if out.shape != self.shape:  # it is empty, so PyTorch's rule is to resize it
-            out.set_(out.new_empty(self.shape).untyped_storage(), 0, self.shape, self.strides)
+            fresh = self.allocate()
+            out.set_(fresh.untyped_storage(), 0, fresh.shape, fresh.stride())
         if not out.is_meta:
             overlap.check_apart(out, inputs, self._form.names, self._spans)
         torch.autograd.graph.increment_version(out)

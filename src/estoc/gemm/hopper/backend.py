@@ -55,6 +55,8 @@ class Hopper:
             config = Config(
                 self.name, tile, 2, "pingpong" if kind == "pingpong" else "cooperative", kind == "swap"
             )
+            if config.swap and tile[1] <= 32 < problem.m:
+                continue  # these are for a handful of rows
             seen = frames[config.swap]
             room = geometry.LIGHT_BYTES if kind == "light" else target.chip.shared_bytes
             stages = geometry.most_stages(config, seen, room)

@@ -16,45 +16,46 @@ from estoc.gemm.problem import Matrix, Problem
 class Rates(NamedTuple):
     """Microseconds for each unit named, or else pure numbers. Fitted on an H100 SXM."""
 
-    launch: float = 1.45
-    heavy_launch: float = 0.277  # extra, if the next kernel cannot move in until this one has left
-    team_launch: float = 0.0832
-    mma: float = 0.0554  # 64 x 64 x 64
-    narrow_mma: float = 0.0125  # extra for pieces under 128 wide, which reread A
-    throttle: float = 0.816  # the slowdown at the power limit, with all SMs busy
-    latency: float = 0.669  # of a stage's load
-    team_latency: float = 0.0954
-    queue: float = 1.53  # how many steps' lines wait ahead of a load
-    l2_line: float = 7.03e-06  # 128 bytes out of the L2
-    off_16: float = 1.32  # the extra cost of a line whose pitch is only a multiple of so many bytes
-    off_32: float = 0.358
-    off_64: float = 0.227
-    outside_line: float = 0.00115  # one that TMA fills with zeros
-    first_read: float = 0.119  # a megabyte of the first step, which nothing overlaps
-    read: float = 0.301  # a megabyte from memory
-    short_read: float = 0.0233  # extra, when a step takes only 128 bytes of each line
-    cached_read: float = 0.236  # a megabyte of a copy that was just written
-    reread: float = 0.151  # a megabyte that a later wave needs again, after the L2 has lost it
-    write: float = 0.194  # a megabyte of output
-    off_write: float = 0.076  # extra, if its lines do not start on 128 bytes
-    loose_write: float = 0.133  # extra, if threads store it
-    tile: float = 0.12
-    drain: float = 0.183  # 64 x 64 outputs, through the epilogue
-    loose_drain: float = 0.114  # extra, if threads store them
-    narrow_drain: float = 0.0618  # extra, if they also do so in short runs
-    pingpong_drain: float = 0.575  # the share that ping-pong does not hide
-    split: float = 1.47
-    claim: float = 0.917
-    partial: float = 0.0983  # 64 x 64 sums, out of one block and into another
-    all_partials: float = 0.144  # a megabyte of them, over the whole GPU
-    part: float = 0.0288  # reading one more part of a block's slices
-    stream: float = 1.07  # the second piece of a Stream-K block
-    skew: float = 0.0298  # the share by which Stream-K's steps are slower
+    launch: float = 1.59
+    heavy_launch: float = 0.296  # extra, if the next kernel cannot move in until this one has left
+    team_launch: float = 0.0634
+    mma: float = 0.0653  # 64 x 64 x 64
+    narrow_mma: float = 0.0133  # extra for pieces under 128 wide, which reread A
+    throttle: float = 0.523  # the slowdown at the power limit, with all SMs busy
+    box: float = 0.0132  # starting one copy
+    latency: float = 0.681  # of a stage's load
+    team_latency: float = 0.166
+    queue: float = 1.34  # how many steps' lines wait ahead of a load
+    l2_line: float = 9.82e-06  # 128 bytes out of the L2
+    off_16: float = 1.05  # the extra cost of a line whose pitch is only a multiple of so many bytes
+    off_32: float = 0.28
+    off_64: float = 0.232
+    outside_line: float = 0.0011  # one that TMA fills with zeros
+    first_read: float = 0.0677  # a megabyte of the first step, which nothing overlaps
+    read: float = 0.316  # a megabyte from memory
+    short_read: float = 0.0453  # extra, when a step takes only 128 bytes of each line
+    cached_read: float = 0.17  # a megabyte of a copy that was just written
+    reread: float = 1.46  # a megabyte that a later wave needs again, after the L2 has lost it
+    write: float = 0.218  # a megabyte of output
+    off_write: float = 0.192  # extra, if its lines do not start on 128 bytes
+    loose_write: float = 0.2  # extra, if threads store it
+    tile: float = 0.0694
+    drain: float = 0.174  # 64 x 64 outputs, through the epilogue
+    loose_drain: float = 0.0829  # extra, if threads store them
+    narrow_drain: float = 0.0568  # extra, if they also do so in short runs
+    pingpong_drain: float = 0.462  # the share that ping-pong does not hide
+    split: float = 1.36
+    claim: float = 0.943
+    partial: float = 0.203  # 64 x 64 sums, out of one block and into another
+    all_partials: float = 0.137  # a megabyte of them, over the whole GPU
+    part: float = 0.0279  # reading one more part of a block's slices
+    stream: float = 1.23  # the second piece of a Stream-K block
+    skew: float = 0.00886  # the share by which Stream-K's steps are slower
     # Limits overlap imperfectly, and less so in short launches. Norms with these exponents stand for max().
-    step_norm: float = 1.81
-    long_step_norm: float = 4.52
-    total_norm: float = 1.66
-    long_total_norm: float = 1.73
+    step_norm: float = 2.01
+    long_step_norm: float = 5.19
+    total_norm: float = 2.39
+    long_total_norm: float = 3.52
 
 
 RATES = Rates()
@@ -68,6 +69,7 @@ class Load(NamedTuple):
     mmas: Any
     narrow_mmas: Any
     long: Any  # from 0 to 1, as the product grows enough to reach the power limit
+    boxes: Any
     outside_lines: Any
     stages: Any
     l2_lines: Any
@@ -128,7 +130,8 @@ def _step(load: Load, rates: Rates, busy: Any) -> Any:
     ring = (rates.latency + load.team * rates.team_latency + rates.queue * l2) / load.stages
     norm = rates.step_norm + rates.long_step_norm * load.long
     slowdown = 1 + rates.throttle * load.long * busy / load.sms
-    return slowdown * _blend(norm, tensor_cores, ring, l2, load.outside_lines * rates.outside_line)
+    copy_engine = load.boxes * rates.box + load.outside_lines * rates.outside_line
+    return slowdown * _blend(norm, tensor_cores, ring, l2, copy_engine)
 
 
 def _blend(norm: float, *times: Any) -> Any:
@@ -168,6 +171,7 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
         mmas=m * n * k / 64**3,
         narrow_mmas=m / 64 * depth * sum(1 - width / 128 for width in widths if width < 128),
         long=flops / (flops + 4e10),
+        boxes=depth * (geometry.sharers(config) + len(widths)),
         outside_lines=depth
         * (-problem.m % geometry.rows(config) / across + min(widths[0], -problem.n % n) / down),
         stages=config.stages,

@@ -3,7 +3,7 @@
 from estoc.gemm.config import Config
 from estoc.gemm.problem import Problem
 
-_CHUNK_BYTES = 8192
+_STAGING_BYTES = 16384
 _BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes to the roles
 _MOST_STAGES = 16
 # Two blocks fit on an SM below this, so the next kernel's can move in while this one's still runs.
@@ -35,12 +35,14 @@ def registers(config: Config) -> tuple[int, int]:
 
 
 def chunk_cols(config: Config, problem: Problem) -> int:
-    """Columns that pass through the epilogue at a time."""
-    return min(max(16, _CHUNK_BYTES // (rows(config) * problem.out.dtype.itemsize)), *widths(config.tile[1]))
+    """Columns that pass through the epilogue at a time: a line of 128 bytes, if the tile allows."""
+    return min(128 // problem.out.dtype.itemsize, *widths(config.tile[1]))
 
 
 def buffers(config: Config, problem: Problem) -> int:
-    return min(2, config.tile[1] // chunk_cols(config, problem))
+    """For each consumer. Two let a chunk be staged while the last one leaves, but they cost a stage if large."""
+    chunk = rows(config) * chunk_cols(config, problem) * problem.out.dtype.itemsize
+    return min(2, _STAGING_BYTES // chunk, config.tile[1] // chunk_cols(config, problem))
 
 
 def most_stages(config: Config, problem: Problem, shared_bytes: int) -> int:
