@@ -23,6 +23,8 @@ from estoc.sim.translate import models
 
 Slices = tuple[slice, ...]
 
+_WRAPS = 1 << 64  # a map this large counts on addresses wrapping round
+
 
 def _check_map(map: TensorMap, memory: Memory) -> None:
     """The rules of cuTensorMapEncodeTiled."""
@@ -41,9 +43,29 @@ def _check_map(map: TensorMap, memory: Memory) -> None:
     ):
         if not holds:
             raise SimulationError("broken promise", f"the map of {memory.name} must {rule}: {map}")
-    if extent(map.shape, map.strides) > memory.bits.size:
+    if memory.bits.size < extent(map.shape, map.strides) < _WRAPS:
         message = f"{memory.name} spans {memory.bits.size} elements, fewer than its map: {map}"
         raise SimulationError("out of bounds", message)
+
+
+class _Wrapped:
+    """The elements of a map that wraps round. It cannot lie within its tensor, so each box is checked."""
+
+    def __init__(self, descriptor: "Descriptor") -> None:
+        self.descriptor = descriptor
+        self.dtype = descriptor.memory.bits.dtype
+
+    def _offsets(self, in_tensor: Slices) -> np.ndarray:
+        offsets, memory = self.descriptor.offsets(in_tensor), self.descriptor.memory
+        if offsets.size and not 0 <= offsets.min() <= offsets.max() < memory.bits.size:
+            raise SimulationError("out of bounds", f"the box {in_tensor} reaches outside {memory.name}")
+        return offsets
+
+    def __getitem__(self, in_tensor: Slices) -> np.ndarray:
+        return self.descriptor.memory.bits[self._offsets(in_tensor)]
+
+    def __setitem__(self, in_tensor: Slices, values: np.ndarray) -> None:
+        self.descriptor.memory.bits[self._offsets(in_tensor)] = values
 
 
 class Descriptor:
@@ -54,7 +76,9 @@ class Descriptor:
         size = memory.format.size
         self.map = map
         self.memory = memory
-        self.bits = as_strided(memory.bits, map.shape, [stride * size for stride in map.strides])
+        self.bits: Any = _Wrapped(self)
+        if extent(map.shape, map.strides) < _WRAPS:
+            self.bits = as_strided(memory.bits, map.shape, [stride * size for stride in map.strides])
         self.dtype = memory.format.dtype
         self.layout = shared_layout(map)
         self.block_shape = map.cluster_block
