@@ -97,6 +97,7 @@ SCENARIOS = {
     "odd strides": lambda d: strided(d) | {"scale": -0.3},
     "float32": lambda d: qkv(d, 1, 150, 200, dtype=FP32) | {"causal": True},
     "float32, heads of 128": lambda d: qkv(d, 1, 150, 100, size=128, dtype=FP32),
+    "float32, heads of 32 and 16": lambda d: qkv(d, 1, 150, 200, size=32, v_size=16, dtype=FP32),
     "float32, heads of 200": lambda d: qkv(d, 1, 40, 40, heads=1, size=200, v_size=136, dtype=FP32),
     "bias": lambda d: qkv(d, 2, 130, 264, size=128) | {"bias": _normal(d, 2, 1, 130, 264)},
     "bias of 498 keys, with its gradient": lambda d: (
@@ -109,6 +110,17 @@ SCENARIOS = {
     "mask and dropout": lambda d: qkv(d, 2, 140, 144, size=128) | {
         "mask": _normal(d, 140, 144) > 0, "dropout": 0.3, "seed": _seed(d),
     },
+    "heads of 128 and 64, float32 bias": lambda d: (
+        qkv(d, 1, 70, 200, size=128, v_size=64) | {"bias": _normal(d, 2, 70, 200, dtype=FP32)}
+    ),
+    "heads of 64 and 96, soft cap": lambda d: qkv(d, 1, 140, 150, v_size=96) | {"softcap": 30.0},
+    "heads of 256, bias": lambda d: qkv(d, 1, 70, 136, size=256) | {"bias": _normal(d, 70, 136)},
+    "heads of 160, mask": lambda d: qkv(d, 1, 70, 144, size=160) | {"mask": _normal(d, 70, 144) > 0},
+    "heads of 32, padding mask": lambda d: (
+        qkv(d, 2, 70, 136, size=32) | {"mask": _normal(d, 2, 1, 1, 136) > 0}
+    ),
+    "few queries": lambda d: qkv(d, 2, 20, 300, heads=6, kv_heads=2, size=32, v_size=16) | {"causal": True},
+    "pages of 64": lambda d: paged(d, (200, 65), 40, 64),
     "packed": packed,
     "padded": lambda d: padded(d, (131, 0, 260), 70, 260, size=128) | {"causal": True},
     "gappy": lambda d: gappy(d) | {"causal": True},

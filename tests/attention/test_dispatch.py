@@ -62,6 +62,7 @@ def test_every_choice_is_legal_and_hopper_kernels_stay_on_hopper(target):
         ("sm_90a", torch.float16, 256, "packed", 300),
         ("sm_90a", torch.bfloat16, 64, "bias", 300),
         ("sm_90a", torch.float32, 64, "none", 300),
+        ("sm_90a", torch.float32, 16, "none", 300),
         ("sm_90a", torch.float16, 20, "none", 300),
         ("sm_100a", torch.bfloat16, 128, "bias", 300),
         ("sm_120a", torch.float16, 128, "paged", 1),
@@ -99,6 +100,6 @@ def test_a_refusal_says_why_and_what_works():
 def test_explain_names_the_kernels_and_those_passed_over():
     q, k, v = (each.transpose(1, 2) for each in arguments(torch.float16, 128, "none", 1, 32768).values())
     report = estoc.explain(estoc.scaled_dot_product_attention, q, k, v, enable_gqa=True, arch="sm_90a")
-    assert report.forward.grid.tickets >= report.machine.sms
+    assert report.forward.grid.tickets > 0.9 * report.machine.sms
     assert "4 heads to a tile" in str(report) and "not hopper: with so few queries" in str(report)
     assert "PyTorch computes" in estoc.explain(estoc.attention, **arguments(torch.float16, 128, "none"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention import reference
-from attention.scenarios import SCENARIOS, qkv
+from attention.scenarios import SCENARIOS, ints, qkv
 
 import estoc
 from estoc.runtime import executor
@@ -48,6 +48,26 @@ def test_the_last_wave_alone_is_split(hopper):
     arguments = qkv(hopper.device, sms + 1, 100, 2000, heads=1, size=128)
     assert estoc.explain(estoc.attention, **arguments).forward.grid.split_items == 1
     reference.check(arguments, backward=False)
+
+
+@pytest.mark.parametrize(("gap", "backend"), [(0, "hopper"), (8, "portable")])
+def test_a_padded_cache_with_any_batch_stride(hopper, gap, backend):
+    arguments = SCENARIOS["padded"](hopper.device)
+    k = arguments["k"]
+    strides = (2 * k.stride(0) + gap, *k.stride()[1:])
+    arguments["k"] = torch.empty_strided(k.shape, strides, dtype=k.dtype, device=k.device).copy_(k)
+    assert estoc.explain(estoc.attention, **arguments).forward.config.backend == backend
+    reference.check(arguments)
+
+
+def test_packed_queries_with_a_bias(site):
+    arguments = SCENARIOS["bias"](site.device)
+    joined = {
+        "q": arguments["q"][:1],
+        "bias": arguments["bias"][:1],
+        "q_starts": ints(site.device, 0, 45, 130),
+    }
+    reference.check(arguments | joined)
 
 
 def test_the_gradient_of_the_log_sum_exp(site):

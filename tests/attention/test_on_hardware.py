@@ -58,6 +58,21 @@ def test_a_graph_reads_new_lengths():
     assert torch.equal(out, estoc.attention(**arguments))
 
 
+@pytest.mark.parametrize("name", ["packed", "padded", "pages of 128"])
+def test_tensors_that_border_on_unmapped_memory(name):
+    """Each gets an allocation to itself, and its neighbours go back to the driver."""
+    torch.cuda.empty_cache()
+    arguments = SCENARIOS[name]("cuda")
+    blocks = [torch.empty(1 << 25, dtype=torch.bfloat16, device="cuda") for _ in range(7)][1::2]
+    torch.cuda.empty_cache()
+    for at_the_end in (False, True):
+        for each, block in zip("qkv", blocks, strict=True):
+            tensor = arguments[each]
+            room = block[-tensor.numel() :] if at_the_end else block[: tensor.numel()]
+            arguments[each] = room.view_as(tensor).copy_(tensor)
+        reference.check(arguments)
+
+
 def test_two_streams_at_once():
     arguments = qkv("cuda", 4, 2000, 2000, heads=8, size=128) | {"causal": True}
     expected, outs = estoc.attention(**arguments), []

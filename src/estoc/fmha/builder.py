@@ -8,7 +8,7 @@ import torch
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
 from estoc.fmha import output, schedule, scores, sequences
-from estoc.fmha.config import BackwardArrays, Config, Step
+from estoc.fmha.config import BackwardArrays, Config
 from estoc.fmha.hopper import backend as hopper
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import MAX_LENGTH, Array, Problem
@@ -23,7 +23,7 @@ _SHARE_OF_PEAK = {"hopper": 0.7, "portable": 0.5}
 _SHARE_OF_BANDWIDTH = 0.88
 _TICKET_US = 2.0  # to start on a ticket, and to store its result
 _MERGE_US = 3.0
-_UNEVEN_US = 30.0  # the longest ticket, where lengths that the host cannot see may differ widely
+_UNEVEN_US = 200.0  # the longest ticket, where lengths that the host cannot see may differ widely
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Forward:
         each = output.partial_floats(self.config.tile_m, self.config.v_width)
         return self.grid.split_items * self.grid.splits * each
 
-    def steps(self, out: Array, with_lse: bool, machine: Machine) -> tuple[Step, Step]:
+    def launches(self, out: Array, with_lse: bool, machine: Machine) -> tuple[Launch, Launch]:
         """The kernel, and the one that merges split items. That one has no blocks if nothing is split."""
         config, grid, problem = self.config, self.grid, self.grid.problem
         result = output.argument(problem, out, with_lse, config.tile_m, config.v_width, config.pack)
@@ -49,7 +49,7 @@ class Forward:
         merge = Launch(
             output.attention_merge, args, machine.target, blocks, dependent=machine.target.has("pdl")
         )
-        return BACKENDS[config.backend].forward_step(config, grid, out, result, machine), Step(merge)
+        return BACKENDS[config.backend].forward_launch(config, grid, out, result, machine), merge
 
     def __str__(self) -> str:
         grid = self.grid
@@ -71,16 +71,18 @@ class Backward:
     def dq_sums(self) -> int:
         return 0 if self.dq_config else hopper.dq_sums(self.problem, self.config)
 
-    def steps(self, arrays: BackwardArrays, balanced: bool, machine: Machine) -> list[Step]:
+    def launches(self, arrays: BackwardArrays, balanced: bool, machine: Machine) -> list[Launch]:
         problem, backend = self.problem, BACKENDS[self.config.backend]
-        steps = [portable.delta_step(problem, arrays, machine)]
+        launches = [portable.delta_launch(problem, arrays, machine)]
         if balanced and self.dq_config and problem.q.dtype == torch.float32:
-            steps.append(
-                portable.dq_step(self.dq_config, problem, arrays._replace(dbias=None), machine, refines=True)
+            launches.append(
+                portable.dq_launch(
+                    self.dq_config, problem, arrays._replace(dbias=None), machine, refines=True
+                )
             )
-        steps += backend.backward_steps(self.config, problem, arrays, machine, not self.dq_config)
-        return steps + (
-            [portable.dq_step(self.dq_config, problem, arrays, machine)] if self.dq_config else []
+        launches += backend.backward_launches(self.config, problem, arrays, machine, not self.dq_config)
+        return launches + (
+            [portable.dq_launch(self.dq_config, problem, arrays, machine)] if self.dq_config else []
         )
 
     def __str__(self) -> str:

@@ -1,13 +1,13 @@
 """The choices that make one attention kernel out of many, and what its launches share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from estoc.fmha import softmax
 from estoc.fmha.problem import Array, Slot
-from estoc.runtime.launch import Launch, Pointer
+from estoc.runtime.launch import Pointer
 
 SAVED = softmax.Saved(Pointer(Slot.lse, torch.float32, aligned=False), Pointer(Slot.delta, torch.float32))
 
@@ -31,21 +31,12 @@ class Config:
     q_stages: int = 1
     q_in_registers: bool = False
     exchanges: int = 2  # Hopper backward: buffers for score gradients
-    lag: int = 0
-    early: bool = False
-    overlap: bool = True
-    registers: int = 232
+    lag: int = 0  # Hopper backward: steps by which dq trails
 
     def __str__(self) -> str:
         text = f"{self.backend}, {self.tile_m} queries x {self.tile_n} keys, {self.stages} stages"
         text += f", {self.pack} heads to a tile" if self.pack > 1 else ""
         return text + (f", columns in {self.parts} parts" if self.parts > 1 else "")
-
-
-@dataclass(frozen=True)
-class Step:
-    launch: Launch
-    shifts: dict[int, int] = field(default_factory=dict)  # see `hopper.mapped.shifts`
 
 
 class BackwardArrays(NamedTuple):

@@ -41,16 +41,17 @@ class Rows(NamedTuple):
 
 
 def argument(problem: Problem, out: Array, with_lse: bool, rows: int, width: int, pack: int) -> Output:
+    has_rest = needs_lse_rest(problem.additive, problem.q.dtype)
     return Output(
         out=views.argument(out),
         lse=Pointer(Slot.lse, torch.float32),
-        lse_rest=Pointer(Slot.lse_rest, torch.float32),
+        lse_rest=has_rest and Pointer(Slot.lse_rest, torch.float32),
         with_lse=Int(int(with_lse)),
         partials=Pointer(Slot.partials, torch.float32),
         sinks=views.pointer(problem.sinks),
         sinks_stride=Int(problem.sinks.strides[0] if problem.sinks else 0, bits=64),
         has_sinks=bool(problem.sinks),
-        has_rest=needs_lse_rest(problem.additive, problem.q.dtype),
+        has_rest=has_rest,
         rows=rows,
         width=width,
         pack=pack,

@@ -1,30 +1,16 @@
 """A choice made ready to run: kernels loaded, parameters laid out, temporaries sized."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from estoc.fmha import builder
-from estoc.fmha.config import BackwardArrays, Step
-from estoc.fmha.hopper.mapped import Shifted
+from estoc.fmha.config import BackwardArrays
 from estoc.fmha.problem import Array, Problem, Slot
 from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes
-from estoc.runtime.executor import Executor, Run
-
-
-def _prepare(step: Step, executor: Executor) -> Run:
-    run = executor.prepare(step.launch)
-
-    def run_shifted(slots: Sequence[Any], floats: Sequence[float]) -> None:
-        slots = list(slots)
-        for slot, elements in step.shifts.items():
-            slots[slot] = Shifted(slots[slot], elements)
-        run(slots, floats)
-
-    return run_shifted if step.shifts else run
+from estoc.runtime.executor import Executor
 
 
 def _slots(
@@ -45,8 +31,8 @@ class ForwardPlan:
         self._floats, self._partials = problem.floats, choice.partial_floats
         self._counters = executor.counters if choice.config.backend == "hopper" else lambda: None
         # The merge is built even if nothing is split, so that no later length has to compile it.
-        steps = choice.steps(Array.of(Slot.out, out), with_lse, executor.machine)
-        self._attend, self._merge = (_prepare(step, executor) for step in steps)
+        launches = choice.launches(Array.of(Slot.out, out), with_lse, executor.machine)
+        self._attend, self._merge = (executor.prepare(launch) for launch in launches)
 
     def __call__(self, operands: Operands, results: Results) -> None:
         partials = results.out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
@@ -97,7 +83,7 @@ class BackwardPlan:
         self._blanks = list(zip(blanks, (False, sparse, sparse, True), strict=False))
         self._floats, self._dq_sums, self._counters = problem.floats, choice.dq_sums, executor.counters
         self._runs = [
-            _prepare(step, executor) for step in choice.steps(arrays, wishes.balanced, executor.machine)
+            executor.prepare(each) for each in choice.launches(arrays, wishes.balanced, executor.machine)
         ]
 
     def __call__(

@@ -126,13 +126,13 @@ def backward(
         factor = (-rest).exp()
         grad = torch.mul(grad, factor.mT[..., None], out=grad.new_empty(grad.shape))
         grad_lse = None if grad_lse is None else grad_lse * factor
+    # Only autograd has `rest`, and only it knows that `out` came from these keys alone.
+    balanced = rest is not None and operands.sinks is None and grad_lse is None
+    wishes = Wishes(grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), balanced)
     if _executor(operands):
-        # Only autograd has `rest`, and only it knows that `out` came from these keys alone.
-        balanced = rest is not None and operands.sinks is None and grad_lse is None
-        wishes = Wishes(grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), balanced)
         found, delta = _by_kernels(_readable(operands), settings, wishes, grad, out, lse, grad_lse)
     else:
-        found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, bias)
+        found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, wishes)
     if operands.sinks is not None:
         share = (operands.sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
         found = found._replace(sinks=-(share * delta).sum((0, 2)))

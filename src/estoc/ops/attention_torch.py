@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from estoc.fmha.request import Gradients, Operands, Results, Settings
+from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes
 
 _SCORES_AT_ONCE = 1 << 24
 _LOW_WORD = 0xFFFFFFFF
@@ -163,14 +163,18 @@ def backward(
     out: Tensor,
     lse: Tensor,
     grad_lse: Tensor | None,
-    bias: bool,
+    wishes: Wishes,
 ) -> tuple[Gradients, Tensor]:
     """The gradients, the sinks' aside, and each row's sum of weight times gradient of weight."""
     wide = wide_type(operands.q.dtype)
     grad = grad.to(wide)
     delta = (grad * out).sum(3).transpose(1, 2) - (0 if grad_lse is None else grad_lse)
     dq, dk, dv = (torch.zeros_like(tensor, dtype=wide) for tensor in (operands.q, operands.k, operands.v))
-    dbias = torch.zeros_like(operands.bias, dtype=wide) if bias and operands.bias is not None else None
+    dbias = (
+        torch.zeros_like(operands.bias, dtype=wide)
+        if wishes.bias_grad and operands.bias is not None
+        else None
+    )
     lse = lse.masked_fill(lse == -math.inf, math.inf)
     for piece in _pieces(operands, settings):
         q, k, v = _tiles(operands, piece)
@@ -178,6 +182,8 @@ def backward(
         weights = (logits - lse[piece.batch, :, piece.rows, None]).exp()
         kept, dout = _dropout(operands, settings, piece, q), grad[piece.batch, piece.rows].transpose(1, 2)
         dlogits = weights * (dout @ v.mT * kept - delta[piece.batch, :, piece.rows, None])
+        if wishes.balanced:  # takes out the error that delta inherits from the output
+            dlogits -= weights * dlogits.sum(3, keepdim=True)
         if dbias is not None:
             _part(dbias, piece).add_(dlogits.sum_to_size(_part(dbias, piece).shape))
         dscores = dlogits * slope

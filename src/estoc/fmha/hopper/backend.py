@@ -8,7 +8,7 @@ import torch
 
 from estoc.arch import Machine, Target
 from estoc.fmha import schedule, scores, sequences, views
-from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
+from estoc.fmha.config import SAVED, BackwardArrays, Config, padded
 from estoc.fmha.hopper import backward, forward, mapped
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backend as portable
@@ -34,6 +34,10 @@ def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
     for name, array in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
         if not array.mappable:
             return f"TMA needs distinct, contiguous rows that start on 16 bytes, and those of {name} are not"
+    ragged = [problem.q] if problem.q_starts else []
+    ragged += [problem.k, problem.v] if problem.k_starts or problem.k_lengths else []
+    if not all(map(mapped.can_be_ragged, ragged)):
+        return "TMA can clip at a sequence's end only if batch entries lie a whole number of rows apart"
     if backward and problem.shared_keys:
         return "the Hopper backward kernel does not sum over sequences that may share keys"
     if problem.page_table and (problem.k_starts or problem.k.shape[1] % 64):
@@ -50,14 +54,12 @@ def _staged_bias_bytes(problem: Problem) -> int:
 
 def forward_config(problem: Problem, target: Target) -> Config:
     k_width, v_width = padded(problem.k.shape[3], 64), min(256, padded(problem.v.shape[3], 64))
-    bias = _staged_bias_bytes(problem)
+    tile_m, bias = 128, _staged_bias_bytes(problem)
     extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
-    tile_m = 128
     # Registers must hold the sums, two blocks of scores, and a bias that threads fetch themselves.
     narrow = v_width == 256 or (problem.bias and not bias and problem.bias.strides[1])
     most_n = 64 if narrow or (problem.page_table and problem.k.shape[1] % 128) else 128
-    in_registers = k_width <= 128 and v_width <= 128 and tile_m == 128 and not extras
-
+    in_registers = k_width <= 128 and v_width <= 128 and not extras
     stages = 4 if k_width + v_width == 128 and not bias else 2
 
     def config(tile_n: int, q_stages: int, bias: int) -> Config:
@@ -100,7 +102,7 @@ def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
     # A 64 x 64 tile of dq cannot be halved, so narrow heads take 128 queries, or else are padded.
     tile_m, tile_n = 128 if max(k_width, v_width) == 64 and not extras else 64, 64 if wide else 128
     k_width = max(k_width, 128) if tile_m == 64 and with_dq else k_width
-    line, lag = 2 * (k_width + v_width), int(with_dq and not wide)
+    line, lag = 2 * (k_width + v_width), int(with_dq and not wide and tile_m == 64)
 
     def config(stages: int, exchanges: int, bias: int) -> Config:
         exchange = tile_m * tile_n * (4 if wide else 2 * with_dq)
@@ -117,7 +119,6 @@ def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
             staged_bias=bias > 0,
             exchanges=exchanges,
             lag=lag,
-            registers=240 if tile_m == 128 else 232,
         )
 
     # A consumer's half of a bias tile must not cut through a swizzle of 128 bytes.
@@ -144,34 +145,26 @@ def _scoring(problem: Problem, config: Config) -> scores.Scoring:
     return scoring._replace(bias=False) if config.staged_bias else scoring
 
 
-def _step(
-    kernel: Any, args: tuple[Any, ...], config: Config, grid: Grid, machine: Machine, consumers: int
-) -> Step:
+def _launch(kernel: Any, args: tuple[Any, ...], config: Config, grid: Grid, machine: Machine) -> Launch:
     problem = grid.problem
     shared = (_scoring(problem, config), sequences.argument(problem), schedule.argument(grid, machine))
-    blocks, registers = min(machine.sms, grid.tickets), 168 if consumers == 2 else 128
-    launch = Launch(kernel, (*args, *shared), machine.target, blocks, registers=registers, dependent=True)
-    return Step(launch, mapped.shifts(*(each for each in args[0] if isinstance(each, mapped.Mapped))))
+    blocks = min(machine.sms, grid.tickets)
+    return Launch(kernel, (*args, *shared), machine.target, blocks, registers=168, dependent=True)
 
 
-def forward_step(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Step:
-    consumers, ragged = config.tile_m // 64, bool(grid.problem.q_starts)
+def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Launch:
+    ragged = bool(grid.problem.q_starts)
     inputs = forward.Inputs(
         **_maps(grid.problem, config, 64),
         out=mapped.argument(out, 64, config.out_width, ragged) if config.out_width else False,
         counter=_COUNTER,
         staged_out=config.out_width > 0,
         staged_bias=config.staged_bias,
-        consumers=consumers,
         stages=config.stages,
         q_stages=config.q_stages,
         q_in_registers=config.q_in_registers,
-        registers=config.registers if consumers == 2 else 160,
-        producer_registers=504 - 2 * config.registers if consumers == 2 else 32,
-        early=config.early,
-        overlap=config.overlap,
     )
-    return _step(forward.hopper_attention_forward, (inputs, output), config, grid, machine, consumers)
+    return _launch(forward.hopper_attention_forward, (inputs, output), config, grid, machine)
 
 
 def _query_grid(problem: Problem, config: Config) -> Grid:
@@ -184,9 +177,9 @@ def dq_sums(problem: Problem, config: Config) -> int:
     return math.prod((problem.q.shape[0], problem.heads, tiles, config.tile_m, config.k_width))
 
 
-def backward_steps(
+def backward_launches(
     config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool
-) -> list[Step]:
+) -> list[Launch]:
     inputs = backward.Inputs(
         **_maps(problem, config, config.tile_m),
         grad=mapped.argument(arrays.grad, config.tile_m, config.v_width, bool(problem.q_starts)),
@@ -198,22 +191,18 @@ def backward_steps(
         wide=config.tile_n == 64,
         with_dq=with_dq,
         lag=config.lag,
-        registers=config.registers,
-        producer_registers=504 - 2 * config.registers,
     )
     queries = _query_grid(problem, config)
     cols = config.tile_m * config.k_width // 128
     sums = backward.QuerySums(Pointer(Slot.dq_sums, torch.float32), Int(queries.tiles), config.tile_m, cols)
     args: tuple[Any, ...] = (inputs, portable.key_gradients(problem, arrays), sums)
-    steps = [
-        _step(
-            backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine, 2
-        )
+    launches = [
+        _launch(backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine)
     ]
     if with_dq:
         args = (sums, views.argument(arrays.dq), scores.argument(problem).scale, sequences.argument(problem))
         args += (schedule.argument(queries, machine),)
-        steps.append(
-            Step(Launch(backward.attention_round_dq, args, machine.target, queries.tickets, dependent=True))
+        launches.append(
+            Launch(backward.attention_round_dq, args, machine.target, queries.tickets, dependent=True)
         )
-    return steps
+    return launches

@@ -43,8 +43,6 @@ class Inputs(NamedTuple):
     wide: Any
     with_dq: Any
     lag: Any  # steps by which dq trails, so that neither consumer waits for the other
-    registers: Any  # for each consumer thread
-    producer_registers: Any
 
 
 class QuerySums(NamedTuple):
@@ -102,7 +100,7 @@ def hopper_attention_backward(
             (_produce, (inputs, scoring, all, schedule, shared)),
         ],
         [4, 1],
-        [inputs.registers, inputs.producer_registers],
+        [240, 24],
     )
 
 
@@ -203,7 +201,7 @@ def _consume(
     k_cols: gl.constexpr = inputs.k.width // 2 if wide else inputs.k.width
     v_cols: gl.constexpr = inputs.v.width // 2 if wide else inputs.v.width
     served, origin = 0, 0
-    work, begin, end = tickets.receive(shared.tickets, served)
+    work, begin, end = tickets.receive(shared.tickets, all, served)
     while work.exists:
         sequence = work.sequence
         stop = origin + (end - begin) * all.group.value
@@ -233,7 +231,7 @@ def _consume(
         )
         layouts.store(result.dk, batch, work.head, row, consumer * k_cols * wide, left, dk * scoring.scale)
         served, origin = served + 1, stop
-        work, begin, end = tickets.receive(shared.tickets, served)
+        work, begin, end = tickets.receive(shared.tickets, all, served)
 
 
 @gluon.jit

@@ -1,6 +1,7 @@
-"""The Hopper forward kernel: one warp feeds rings by TMA, and each consumer warpgroup owns 64 queries.
+"""The Hopper forward kernel: one warp feeds rings by TMA, and two consumer warpgroups each own 64 queries.
 
-A consumer starts one block's q k^T and the previous block's p v together, and does the softmax under p v.
+A consumer starts one block's q k^T and the previous block's p v together. Its softmax then runs under
+the other consumer's products.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.scores import Scoring
 from estoc.fmha.sequences import Sequences
 
+_CONSUMERS = gl.constexpr(2)
+
 
 class Inputs(NamedTuple):
     q: mapped.Mapped  # one consumer's rows
@@ -31,14 +34,9 @@ class Inputs(NamedTuple):
     counter: Any
     staged_out: Any  # it leaves by TMA
     staged_bias: Any  # it comes by TMA; otherwise consumers read it themselves
-    consumers: Any
     stages: Any
     q_stages: Any
     q_in_registers: Any
-    registers: Any  # for each consumer thread
-    producer_registers: Any
-    early: Any
-    overlap: Any
 
 
 class Ring(NamedTuple):
@@ -56,45 +54,31 @@ class Rings(NamedTuple):
 
 
 @gluon.jit
-def _ring(tensor: mapped.Mapped, stages: gl.constexpr, tiles: gl.constexpr, consumers: gl.constexpr) -> Ring:
+def _ring(tensor: mapped.Mapped, stages: gl.constexpr, per_stage: gl.constexpr) -> Ring:
     ptx.prefetch_map(tensor.tma.symbol)
-    return Ring(mapped.allocate(tensor, stages * tiles), channel.allocate(stages, consumers))
+    return Ring(mapped.allocate(tensor, stages * per_stage), channel.allocate(stages, _CONSUMERS))
 
 
 @gluon.jit
 def hopper_attention_forward(
     inputs: Inputs, output: Output, scoring: Scoring, all: Sequences, schedule: Schedule
 ) -> None:
-    count: gl.constexpr = inputs.consumers
-    k, v = _ring(inputs.k, inputs.stages, 1, count), _ring(inputs.v, inputs.stages, 1, count)
-    bias = _ring(inputs.bias, inputs.stages, count, count) if inputs.staged_bias else k
-    q = _ring(inputs.q, inputs.q_stages, count, count)
-    out = mapped.allocate(inputs.out, count) if inputs.staged_out else q.tiles
-    rings = Rings(q, k, v, bias, out, tickets.allocate(inputs.counter, count))
+    k, v = _ring(inputs.k, inputs.stages, 1), _ring(inputs.v, inputs.stages, 1)
+    bias = _ring(inputs.bias, inputs.stages, _CONSUMERS) if inputs.staged_bias else k
+    q = _ring(inputs.q, inputs.q_stages, _CONSUMERS)
+    out = mapped.allocate(inputs.out, _CONSUMERS) if inputs.staged_out else q.tiles
+    rings = Rings(q, k, v, bias, out, tickets.allocate(inputs.counter, _CONSUMERS))
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     ptx.wait_for_previous_kernel()
-
-    if count == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(0))),
-                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(1))),
-                (_produce, (inputs, all, schedule, rings)),
-            ],
-            [4, 1],
-            [inputs.registers, inputs.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(0))),
-                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(1))),
-                (_consume, (inputs, output, scoring, all, rings, gl.constexpr(2))),
-                (_produce, (inputs, all, schedule, rings)),
-            ],
-            [4, 4, 1],
-            [inputs.registers, inputs.registers, inputs.producer_registers],
-        )
+    gl.warp_specialize(
+        [
+            (_consume, (inputs, output, scoring, all, rings, gl.constexpr(0))),
+            (_consume, (inputs, output, scoring, all, rings, gl.constexpr(1))),
+            (_produce, (inputs, all, schedule, rings)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
 
 
 @gluon.jit
@@ -104,13 +88,13 @@ def _produce(inputs: Inputs, all: Sequences, schedule: Schedule, rings: Rings) -
         begin, end = schedules.key_blocks(schedule, work, inputs.k.rows)
         tickets.send(rings.tickets, served, work, begin, end)
         if begin == end:
-            _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
+            _load_queries(inputs.q, rings.q, served, work, 0)
         for block in range(begin, end):
             _load_keys(inputs.k, rings.k, step, all, work, block, 0)
             if block == begin:  # after k, since the last tile may still hold q's buffer
-                _load_queries(inputs.q, rings.q, served, work, 0, inputs.consumers)
+                _load_queries(inputs.q, rings.q, served, work, 0)
             if inputs.staged_bias:
-                _load_queries(inputs.bias, rings.bias, step, work, block * inputs.k.rows, inputs.consumers)
+                _load_queries(inputs.bias, rings.bias, step, work, block * inputs.k.rows)
             if block + 1 < end:
                 _load_keys(inputs.v, rings.v, step, all, work, block, work.part * inputs.v.width)
             step += 1
@@ -124,11 +108,9 @@ def _produce(inputs: Inputs, all: Sequences, schedule: Schedule, rings: Rings) -
 
 
 @gluon.jit
-def _load_queries(
-    tensor: mapped.Mapped, ring: Ring, step: gl.tensor, work: Work, col: gl.tensor, consumers: gl.constexpr
-) -> None:
-    full = channel.acquire(ring.channel, step, consumers * tensor.size)
-    for consumer in gl.static_range(consumers):
+def _load_queries(tensor: mapped.Mapped, ring: Ring, step: gl.tensor, work: Work, col: gl.tensor) -> None:
+    full = channel.acquire(ring.channel, step, _CONSUMERS * tensor.size)
+    for consumer in gl.static_range(_CONSUMERS):
         row, sequence = work.first + consumer * ROWS, work.sequence
         buffer = _own(ring, step, consumer)
         mapped.load(
@@ -175,7 +157,7 @@ def _consume(
     consumer: gl.constexpr,
 ) -> None:
     served, step = 0, 0
-    work, begin, end = tickets.receive(rings.tickets, served)
+    work, begin, end = tickets.receive(rings.tickets, all, served)
     while work.exists:
         # The ring brings what any consumer needs. At the edge of a band, this one may need less.
         first, stop = sequences.key_blocks(work.sequence, work.first + consumer * ROWS, ROWS, inputs.k.rows)
@@ -198,7 +180,7 @@ def _consume(
             inputs, output, scoring, all, rings, work, sums, softmax.scaled_top(scoring, top), total, consumer
         )
         served, step = served + 1, origin + end
-        work, begin, end = tickets.receive(rings.tickets, served)
+        work, begin, end = tickets.receive(rings.tickets, all, served)
     if inputs.staged_out:
         hopper.tma.store_wait(0)
 
@@ -248,25 +230,17 @@ def _attend(
     for block in range(first + 1, stop):
         step = origin + block
         started = _start_scores(q, rings.k, step)
-        if inputs.early:
-            sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
         channel.wait(rings.v.channel, step - 1)
         summing = hopper.warpgroup_mma(p, _own(rings.v, step - 1, 0), sums, is_async=True)
         weights, decay, top, total = _softmax(
             inputs, scoring, all, rings, work, origin, block, started, 1, top, total, consumer
         )
-        # This wait has passed, but its branch stops ptxas from hoisting the next one above the softmax.
-        if inputs.overlap:
-            channel.wait(rings.v.channel, step - 1)
         sums, p = hopper.warpgroup_mma_wait(0, (summing, p))
         channel.release(rings.v.channel, step - 1)
         p = gl.convert_layout(weights.to(dtype), operand)
-        if not inputs.early:
-            sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
+        sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
     if not inputs.q_in_registers:
         channel.release(rings.q.channel, served)
-    if inputs.early:
-        sums *= gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
     last = origin + stop - 1
     channel.wait(rings.v.channel, last)
     summing = hopper.warpgroup_mma(p, _own(rings.v, last, 0), sums, is_async=True)

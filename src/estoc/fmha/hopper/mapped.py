@@ -1,15 +1,14 @@
 """Tensors of [batch, row, head, dim] that the copy engine (TMA) moves, a tile at a time.
 
-Rows past a sequence's end must arrive as zeros: a weight of zero does not cancel a NaN. TMA zero-fills only
-past the end of a map, so a ragged map has two axes with the row's stride. One, a tile long, is entered so
-that the sequence's last row is its last. The other moves it into place. As neither coordinate may be
-negative, the map starts one tile before the tensor; nothing there is ever touched.
+Rows past a sequence's end must arrive as zeros, since a weight of zero does not cancel a NaN, and must not
+be written. TMA clips only at the end of an axis. So a ragged map, like those of Triton's `ragged_tma`, has a
+very long axis of rows, entered just so far from its end as the sequence has rows left. A second axis moves
+that end to the sequence's, and a third cancels the long offset by wrapping the address round 2**64. Starting
+the map before the tensor would save that axis, but loads can fault unless a map's base is mapped memory.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -17,38 +16,26 @@ from triton.experimental.gluon.language.nvidia import hopper
 from estoc.device import compat, tiles
 from estoc.fmha.problem import Array
 from estoc.fmha.sequences import clamp
-from estoc.runtime.launch import TensorMap
+from estoc.runtime.launch import Int, TensorMap
+
+_LONG = gl.constexpr(1 << 30)
+_WRAP = 1 << 34  # times _LONG, a whole turn
+_LONGEST = 0x7FFF0000
 
 
 class Mapped(NamedTuple):
     tma: Any
+    batch_rows: Any  # a ragged map has no axis left for the batch, and counts it in rows
     rows: Any
     width: Any
     size: Any  # of a tile, in bytes
     ragged: Any
 
 
-@dataclass(slots=True)
-class Shifted:
-    """Stands in a launch for a tensor whose map starts `elements` early."""
-
-    tensor: Tensor
-    elements: int
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() - self.elements * self.tensor.element_size()
-
-    # The rest is for the simulator, which wants the extent.
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (2, *self.tensor.shape)
-
-    def stride(self) -> tuple[int, ...]:
-        return (self.elements, *self.tensor.stride())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.tensor, name)
+def can_be_ragged(array: Array) -> bool:
+    by_row = array.strides[1] or array.vector
+    batch_rows, rest = divmod(array.strides[0], by_row)
+    return not rest and array.shape[0] * batch_rows + array.shape[1] < _LONG.value and by_row < _WRAP
 
 
 def argument(array: Array, rows: int, width: int, ragged: bool) -> Mapped:
@@ -57,17 +44,14 @@ def argument(array: Array, rows: int, width: int, ragged: bool) -> Mapped:
         size if stride else 1 for size, stride in zip(array.shape, array.strides[:3], strict=False)
     )
     by_batch, by_row, by_head = (stride or array.vector for stride in array.strides[:3])
-    lengths = (length + 1, rows) if ragged else (length,)
-    shape = (batch, heads, *lengths, array.shape[3])
-    strides = (by_batch, by_head, *[by_row] * len(lengths), 1)
-    block = (*[1] * (len(shape) - 2), rows, width)
-    size = rows * width * array.dtype.itemsize
-    return Mapped(TensorMap(array.slot, array.dtype, shape, strides, block), rows, width, size, ragged)
-
-
-def shifts(*maps: Mapped) -> dict[int, int]:
-    """For each slot that must hold a `Shifted`, by how many elements."""
-    return {each.tma.slot: each.rows * each.tma.strides[2] for each in maps if each.ragged}
+    shape: tuple[int, ...] = (batch, heads, length, array.shape[3])
+    strides: tuple[int, ...] = (by_batch, by_head, by_row, 1)
+    if ragged:
+        shape = (_LONGEST, _LONGEST, heads, _LONG.value, array.shape[3])
+        strides = (_WRAP - by_row, by_row, *strides[1:])
+    tma = TensorMap(array.slot, array.dtype, shape, strides, (*[1] * (len(shape) - 2), rows, width))
+    batch_rows = Int(array.strides[0] // by_row if ragged else 0)
+    return Mapped(tma, batch_rows, rows, width, rows * width * array.dtype.itemsize, ragged)
 
 
 @gluon.jit
@@ -83,12 +67,12 @@ def _coordinates(
 ) -> gl.tuple:
     # A broadcast axis has size one in the map.
     shape = tensor.tma.descriptor.shape
-    batch, head = gl.minimum(batch, shape[0] - 1), gl.minimum(head, shape[1] - 1)
     if tensor.ragged:
         valid = clamp(rows_left, 0, tensor.rows)
-        return batch, head, row + valid, tensor.rows - valid, col
+        end = batch * tensor.batch_rows + row + valid
+        return _LONG, end, gl.minimum(head, shape[2] - 1), _LONG - valid, col
     else:
-        return batch, head, row, col
+        return gl.minimum(batch, shape[0] - 1), gl.minimum(head, shape[1] - 1), row, col
 
 
 @gluon.jit

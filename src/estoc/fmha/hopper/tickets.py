@@ -65,13 +65,14 @@ def send(tickets: Tickets, step: gl.tensor, work: Work, begin: gl.tensor, end: g
 
 
 @gluon.jit
-def receive(tickets: Tickets, step: gl.tensor) -> gl.tuple:
+def receive(tickets: Tickets, all: Sequences, step: gl.tensor) -> gl.tuple:
     channel.wait(tickets.channel, step)
     n = ()  # type: tuple[Any, ...]
     for index in gl.static_range(_FIELDS):
         n += (gl.max(_field(tickets, step, index).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
     channel.release(tickets.channel, step)
-    sequence = Sequence(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8])
+    k_start = n[5] if all.has_k_starts else 0  # as a constant, it lets loads of the bias be vectors
+    sequence = Sequence(n[0], n[1], n[2], n[3], n[4], k_start, n[6], n[7], n[8])
     return Work(sequence, n[9], n[10], n[11], n[12], n[13] != 0, 0), n[14], n[15]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from estoc.arch import Machine, Target
 from estoc.fmha import schedule, scores, sequences, views
-from estoc.fmha.config import SAVED, BackwardArrays, Config, Step, padded
+from estoc.fmha.config import SAVED, BackwardArrays, Config, padded
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backward, forward, tiles
 from estoc.fmha.problem import Array, Problem, Slot
@@ -43,15 +43,15 @@ def _start(problem: Problem, backward: bool) -> Config:
     return Config(NAME, 0, 0, k_width, v_width, 0, 0, parts=parts, chunk=widest // 4 if wide else 0)
 
 
-def _pipelined(problem: Problem) -> bool:
-    """Whether Triton gives each operand buffers of its own.
-
-    Otherwise k and v take turns in one, and ptxas 12.8 can derive a wgmma descriptor from that buffer's
-    address before it has computed the address.
+def _suits_wgmma(problem: Problem, start: Config) -> bool:
+    """Operands that Triton does not pipeline take turns in one buffer. If their swizzles differ, ptxas 12.8
+    can derive a wgmma descriptor from that buffer's address before it has computed the address.
     """
-    return all(
-        each.vectorised and each.shape[3] % each.vector == 0 for each in (problem.q, problem.k, problem.v)
-    )
+    inputs = (problem.q, problem.k, problem.v)
+    if not all(each.vectorised and each.shape[3] % each.vector == 0 for each in inputs):
+        return False
+    pipelined = problem.q.dtype != torch.float32 and not start.chunk
+    return pipelined or min(start.k_width, start.v_width, start.chunk or 64) >= 64
 
 
 def _first_fit(
@@ -66,7 +66,7 @@ def _first_fit(
     size = problem.q.dtype.itemsize
     thirds = 1.5 if size == 4 else 0  # float32 tiles are also kept as three of bfloat16
     bias = max(2, problem.bias.dtype.itemsize) if problem.bias else 0
-    if target.has("wgmma") and not _pipelined(problem):
+    if target.has("wgmma") and not _suits_wgmma(problem, start):
         shapes = [shape for shape in shapes if shape[0] < 64]  # too few rows for wgmma
     for shape in shapes + _LAST_RESORTS:
         stays, streams, warps, stages = shape
@@ -100,6 +100,8 @@ def forward_config(problem: Problem, target: Target) -> Config:
     shapes = [(64, keys, 4, 2), (64, 32, 4, 2)]
     if queries * problem.group <= 16:
         shapes = [(16, keys, 4, 3), (16, keys, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)]
+        if problem.sequences * problem.k.shape[2] < target.chip.sms // 2:  # fewer, larger splits
+            shapes.insert(0, (16, 2 * keys, 4, 3))
     elif queries > FEW_QUERIES:
         warps = 4 if line <= 128 and problem.q.dtype != torch.float32 else 8
         shapes = [(128, keys, warps, 3), (128, keys, warps, 2), (128, 32, warps, 2), *shapes]
@@ -131,7 +133,7 @@ def _inputs(problem: Problem, config: Config) -> tiles.Inputs:
     return tiles.Inputs(q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.chunk)
 
 
-def _step(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, machine: Machine) -> Step:
+def _launch(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, machine: Machine) -> Launch:
     problem, dependent = grid.problem, machine.target.has("pdl")
     shared = (scores.argument(problem), sequences.argument(problem), schedule.argument(grid, machine))
     # Triton spends half its stages on fetching page numbers.
@@ -141,25 +143,23 @@ def _step(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, 
         else config.stages
     )
     args = (_inputs(problem, config), *args, *shared)
-    return Step(
-        Launch(
-            kernel,
-            args,
-            machine.target,
-            grid.tickets,
-            config.warps,
-            stages,
-            min(255, 2048 // config.warps),
-            dependent,
-        )
+    return Launch(
+        kernel,
+        args,
+        machine.target,
+        grid.tickets,
+        config.warps,
+        stages,
+        255,
+        dependent,
     )
 
 
-def forward_step(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Step:
-    return _step(forward.attention_forward, (output,), config, grid, machine)
+def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Launch:
+    return _launch(forward.attention_forward, (output,), config, grid, machine)
 
 
-def delta_step(problem: Problem, arrays: BackwardArrays, machine: Machine) -> Step:
+def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine) -> Launch:
     count, dependent = problem.q.shape[0] * problem.queries * problem.heads, machine.target.has("pdl")
     width = min(128, padded(problem.v.shape[3], 16))
     height = 4096 // width
@@ -174,26 +174,24 @@ def delta_step(problem: Problem, arrays: BackwardArrays, machine: Machine) -> St
         width,
         dependent,
     )
-    return Step(
-        Launch(backward.attention_delta, args, machine.target, -(-count // height), dependent=dependent)
-    )
+    return Launch(backward.attention_delta, args, machine.target, -(-count // height), dependent=dependent)
 
 
 def key_gradients(problem: Problem, arrays: BackwardArrays) -> backward.KeyGradients:
     return backward.KeyGradients(views.argument(arrays.dk), views.argument(arrays.dv), problem.shared_keys)
 
 
-def backward_steps(
+def backward_launches(
     config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool = False
-) -> list[Step]:
+) -> list[Launch]:
     args = (views.argument(arrays.grad), SAVED, key_gradients(problem, arrays))
     grid = Grid(problem, True, config.tile_n, parts=config.parts)
-    return [_step(backward.attention_dk_dv, args, config, grid, machine)]
+    return [_launch(backward.attention_dk_dv, args, config, grid, machine)]
 
 
-def dq_step(
+def dq_launch(
     config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, refines: bool = False
-) -> Step:
+) -> Launch:
     dbias = arrays.dbias
     result = backward.QueryGradients(
         dq=views.argument(arrays.dq),
@@ -205,4 +203,4 @@ def dq_step(
     grid = Grid(
         problem, False, config.tile_m, parts=1 if refines else -(-problem.k.shape[3] // config.k_width)
     )
-    return _step(backward.attention_dq, (views.argument(arrays.grad), SAVED, result), config, grid, machine)
+    return _launch(backward.attention_dq, (views.argument(arrays.grad), SAVED, result), config, grid, machine)
