@@ -49,8 +49,10 @@ def bench(
         harness.write_json(results, gpu, seed, json)
     if plot:
         harness.write_chart(results, gpu, plot)
-    for result in results:
-        if result.wrong:
-            print(f"{result.label}: the output of {' and '.join(result.wrong)} is outside the tolerance")
+    for rival in dict.fromkeys(name for result in results for name in result.wrong):
+        labels = [result.label for result in results if rival in result.wrong]
+        print(
+            f"{rival} was outside the tolerance in {len(labels)} of {len(results)} cases, first {labels[0]}"
+        )
     if any(harness.OURS in result.wrong for result in results):
         raise typer.Exit(1)

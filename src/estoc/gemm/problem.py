@@ -46,7 +46,7 @@ class Matrix:
 
     @property
     def run(self) -> int:
-        """Elements that a thread may move at once: a vector, a pair or one. Each costs a binary of its own."""
+        """Elements that a thread may move at once: a vector, a pair or one. Each has its own binary."""
         if self.vectorised:
             return self.vector
         fast, slow = self.fast_axis, 1 - self.fast_axis

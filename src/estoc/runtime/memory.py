@@ -17,7 +17,7 @@ def allocator(
         return anywhere
     # The entry that compiled graphs use. It skips the dispatcher, but knows only the current device.
     quick, current, index = (
-        torch._C._dynamo.guards._empty_strided_cuda,
+        torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
         torch._C._cuda_getDevice,
         device.index,
     )

@@ -16,46 +16,48 @@ from estoc.gemm.problem import Matrix, Problem
 class Rates(NamedTuple):
     """Microseconds for each unit named, or else pure numbers. Fitted on an H100 SXM."""
 
-    launch: float = 1.59
-    heavy_launch: float = 0.296  # extra, if the next kernel cannot move in until this one has left
-    team_launch: float = 0.0634
-    mma: float = 0.0653  # 64 x 64 x 64
-    narrow_mma: float = 0.0133  # extra for pieces under 128 wide, which reread A
-    throttle: float = 0.523  # the slowdown at the power limit, with all SMs busy
-    box: float = 0.0132  # starting one copy
-    latency: float = 0.681  # of a stage's load
-    team_latency: float = 0.166
-    queue: float = 1.34  # how many steps' lines wait ahead of a load
-    l2_line: float = 9.82e-06  # 128 bytes out of the L2
-    off_16: float = 1.05  # the extra cost of a line whose pitch is only a multiple of so many bytes
-    off_32: float = 0.28
-    off_64: float = 0.232
-    outside_line: float = 0.0011  # one that TMA fills with zeros
-    first_read: float = 0.0677  # a megabyte of the first step, which nothing overlaps
-    read: float = 0.316  # a megabyte from memory
-    short_read: float = 0.0453  # extra, when a step takes only 128 bytes of each line
-    cached_read: float = 0.17  # a megabyte of a copy that was just written
-    reread: float = 1.46  # a megabyte that a later wave needs again, after the L2 has lost it
-    write: float = 0.218  # a megabyte of output
-    off_write: float = 0.192  # extra, if its lines do not start on 128 bytes
-    loose_write: float = 0.2  # extra, if threads store it
-    tile: float = 0.0694
-    drain: float = 0.174  # 64 x 64 outputs, through the epilogue
-    loose_drain: float = 0.0829  # extra, if threads store them
-    narrow_drain: float = 0.0568  # extra, if they also do so in short runs
-    pingpong_drain: float = 0.462  # the share that ping-pong does not hide
-    split: float = 1.36
-    claim: float = 0.943
-    partial: float = 0.203  # 64 x 64 sums, out of one block and into another
-    all_partials: float = 0.137  # a megabyte of them, over the whole GPU
+    launch: float = 1.6
+    heavy_launch: float = 0.312  # extra, if the next kernel cannot move in until this one has left
+    team_launch: float = 0.0701
+    mma: float = 0.0626  # 64 x 64 x 64
+    narrow_mma: float = 0.00961  # extra for pieces under 128 wide, which reread A
+    throttle: float = 0.595  # the slowdown at the power limit, with all SMs busy
+    box: float = 0.0101  # starting one copy
+    latency: float = 0.687  # of a stage's load
+    team_latency: float = 0.152
+    queue: float = 1.25  # how many steps' lines wait ahead of a load
+    l2_line: float = 9.08e-06  # 128 bytes out of the L2
+    off_16: float = 1.11  # the extra cost of a line whose pitch is only a multiple of so many bytes
+    off_32: float = 0.279
+    off_64: float = 0.219
+    outside_line: float = 0.00113  # one that TMA fills with zeros
+    stub_line: float = 0.000415  # the part of a request that a narrow piece wastes
+    stub_l2: float = 1.03  # and the share of that which the L2 feels
+    first_read: float = 0.0637  # a megabyte of the first step, which nothing overlaps
+    read: float = 0.314  # a megabyte from memory
+    short_read: float = 0.044  # extra, if a step takes only 128 bytes of each line
+    cached_read: float = 0.206  # a megabyte of a copy that was just written
+    reread: float = 1.42  # a megabyte that a later wave needs again, after the L2 has lost it
+    write: float = 0.191  # a megabyte of output
+    off_write: float = 0.191  # extra, if its lines do not start on 128 bytes
+    loose_write: float = 0.208  # extra, if threads store it
+    tile: float = 0.0438
+    drain: float = 0.179  # 64 x 64 outputs, through the epilogue
+    loose_drain: float = 0.0852  # extra, if threads store them
+    narrow_drain: float = 0.0504  # extra, if they also do so in short runs
+    pingpong_drain: float = 0.503  # the share that ping-pong does not hide
+    split: float = 1.32
+    claim: float = 0.901
+    partial: float = 0.235  # 64 x 64 sums, out of one block and into another
+    all_partials: float = 0.128  # a megabyte of them, over the whole GPU
     part: float = 0.0279  # reading one more part of a block's slices
-    stream: float = 1.23  # the second piece of a Stream-K block
-    skew: float = 0.00886  # the share by which Stream-K's steps are slower
+    stream: float = 1.27  # the second piece of a Stream-K block
+    skew: float = 0.0128  # the share by which Stream-K's steps are slower
     # Limits overlap imperfectly, and less so in short launches. Norms with these exponents stand for max().
-    step_norm: float = 2.01
-    long_step_norm: float = 5.19
-    total_norm: float = 2.39
-    long_total_norm: float = 3.52
+    step_norm: float = 1.9
+    long_step_norm: float = 4.81
+    total_norm: float = 2.31
+    long_total_norm: float = 3.14
 
 
 RATES = Rates()
@@ -71,6 +73,7 @@ class Load(NamedTuple):
     long: Any  # from 0 to 1, as the product grows enough to reach the power limit
     boxes: Any
     outside_lines: Any
+    stub_lines: Any
     stages: Any
     l2_lines: Any
     lines_off_16: Any
@@ -88,12 +91,12 @@ class Load(NamedTuple):
     outputs: Any  # of a tile, in units of 64 x 64
     pingpong: Any
     sms: Any
-    waves: Any
+    full_waves: Any  # of whole tiles, with every block busy
     k_steps: Any
-    whole_blocks: Any  # busy, on average, in those waves
+    full_blocks: Any
+    last_steps: Any  # in what follows them: a thinner wave, or the split tiles
+    last_blocks: Any
     split: Any
-    split_steps: Any
-    split_blocks: Any
     parts: Any
     claims: Any
     stream: Any
@@ -102,35 +105,39 @@ class Load(NamedTuple):
 def microseconds(load: Load, rates: Rates) -> Any:
     drain = rates.drain + load.loose * (rates.loose_drain + load.narrow * rates.narrow_drain)
     tile = rates.tile + load.outputs * drain
-    work = load.waves * load.k_steps * _step(load, rates, load.whole_blocks)
-    work += load.split_steps * _step(load, rates, load.split_blocks) * (1 + load.stream * rates.skew)
-    work += (load.waves + load.split - 1) * tile * (1 + load.pingpong * (rates.pingpong_drain - 1))
-    work += load.first_mb * rates.first_read
-
     memory = load.read_mb * rates.read + load.short_mb * rates.short_read + load.cached_mb * rates.cached_read
     memory += load.reread_mb * rates.reread + load.off_write_mb * rates.off_write
     memory += load.write_mb * (rates.write + load.loose * rates.loose_write)
 
-    partial_mb = load.split_blocks * load.outputs * (1 + load.stream) * (64 * 64 * 4 / 1e6)
+    # The full waves and the last one each meet their own limit, and share the memory's time by their work.
+    between = tile * (1 + load.pingpong * (rates.pingpong_drain - 1))
+    full = load.full_waves * (load.k_steps * _step(load, rates, load.full_blocks) + between)
+    last = load.last_steps * _step(load, rates, load.last_blocks) * (1 + load.stream * rates.skew)
+    last_work = load.last_steps * load.last_blocks
+    share = last_work / (last_work + load.full_waves * load.k_steps * load.full_blocks)
+    norm = rates.total_norm + rates.long_total_norm * load.long
+    work = _blend(norm, full, memory * (1 - share)) + _blend(norm, last, memory * share)
+
+    partial_mb = load.last_blocks * load.outputs * (1 + load.stream) * (64 * 64 * 4 / 1e6)
     adding = rates.split + load.outputs * rates.partial + partial_mb * rates.all_partials
-    adding += (
-        load.claims * (rates.claim + load.parts * load.outputs * rates.part) + load.stream * rates.stream
-    )
+    adding += load.claims * (rates.claim + load.parts * load.outputs * rates.part)
+    adding += load.stream * rates.stream
 
     start = rates.launch + load.heavy * rates.heavy_launch + load.team * rates.team_launch
-    norm = rates.total_norm + rates.long_total_norm * load.long
-    return start + _blend(norm, work, memory) + tile + load.split * adding
+    return start + load.first_mb * rates.first_read + work + tile + load.split * adding
 
 
 def _step(load: Load, rates: Rates, busy: Any) -> Any:
     tensor_cores = load.mmas * rates.mma + load.narrow_mmas * rates.narrow_mma
-    lines = load.l2_lines + load.lines_off_16 * rates.off_16
+    lines = load.l2_lines + load.stub_lines * rates.stub_l2 + load.lines_off_16 * rates.off_16
     lines += load.lines_off_32 * rates.off_32 + load.lines_off_64 * rates.off_64
     l2 = lines * busy * rates.l2_line
     ring = (rates.latency + load.team * rates.team_latency + rates.queue * l2) / load.stages
     norm = rates.step_norm + rates.long_step_norm * load.long
     slowdown = 1 + rates.throttle * load.long * busy / load.sms
-    copy_engine = load.boxes * rates.box + load.outside_lines * rates.outside_line
+    copy_engine = (
+        load.boxes * rates.box + load.outside_lines * rates.outside_line + load.stub_lines * rates.stub_line
+    )
     return slowdown * _blend(norm, tensor_cores, ring, l2, copy_engine)
 
 
@@ -148,16 +155,15 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
     )
     off = {16: 0.0, 32: 0.0, 64: 0.0, 128: 0.0}
     read = short = cached = 0.0
-    for operand, lines in zip((problem.a, problem.b), fetched, strict=True):
+    for operand, lines, run in zip((problem.a, problem.b), fetched, (m, n), strict=True):
         off[_pitch_alignment(operand)] += lines
         size = problem.bytes_of(operand) / 1e6
         if operand.slot >= problem.copy_slot and size < machine.l2_bytes / 2e6:
             cached += size
         else:
             read += size
-            short += size / depth if operand.fast_axis else 0
+            short += size * 64 / (k if operand.fast_axis else max(64, run))
 
-    waves = cdiv(partition.whole_tiles, partition.blocks)
     side = (partition.blocks * grid.tile_m * grid.tile_n) ** 0.5
     wave_mb = (min(side, problem.m) + min(side, problem.n)) * problem.k * problem.a.dtype.itemsize / 1e6
     lost = max(0.0, 1 - machine.l2_bytes / 2e6 / (read + cached))
@@ -165,6 +171,14 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
     flops = 2 * problem.batches * problem.m * problem.n * problem.k
     split = bool(partition.units)
     parts = partition.units / partition.split_tiles if split else 1
+    full_waves = cdiv(partition.whole_tiles, partition.resident) - (not split)
+    last_steps, last_blocks = grid.k_steps, partition.whole_tiles - full_waves * partition.resident
+    if split:
+        last_steps = cdiv(partition.split_tiles * grid.k_steps, partition.units)
+        last_steps *= cdiv(partition.units, partition.resident)
+        last_blocks = min(partition.units, partition.resident)
+    # Along the fast axis, a piece under 64 wide still takes a request for each of its short lines.
+    stubs = 0 if problem.b.fast_axis else sum(64 - width for width in widths if width < 64)
     return Load(
         heavy=not geometry.is_light(config, problem),
         team=config.blocks > 1,
@@ -174,6 +188,7 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
         boxes=depth * (geometry.sharers(config) + len(widths)),
         outside_lines=depth
         * (-problem.m % geometry.rows(config) / across + min(widths[0], -problem.n % n) / down),
+        stub_lines=depth * stubs / down,
         stages=config.stages,
         l2_lines=sum(fetched),
         lines_off_16=off[16],
@@ -191,13 +206,12 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
         outputs=m * n / 64**2,
         pingpong=config.schedule == "pingpong",
         sms=machine.sms,
-        waves=waves,
+        full_waves=full_waves,
         k_steps=grid.k_steps,
-        whole_blocks=partition.whole_tiles * config.blocks / max(1, waves),
+        full_blocks=partition.resident * config.blocks,
+        last_steps=last_steps,
+        last_blocks=last_blocks * config.blocks,
         split=split,
-        split_steps=cdiv(partition.split_tiles * grid.k_steps, partition.units or 1)
-        * cdiv(partition.units, partition.resident),
-        split_blocks=partition.units * config.blocks,
         parts=parts,
         claims=parts > 2,
         stream=not partition.aligned,

@@ -40,7 +40,7 @@ def chunk_cols(config: Config, problem: Problem) -> int:
 
 
 def buffers(config: Config, problem: Problem) -> int:
-    """For each consumer. Two let a chunk be staged while the last one leaves, but they cost a stage if large."""
+    """For each consumer. With two, a chunk is staged while the last one leaves."""
     chunk = rows(config) * chunk_cols(config, problem) * problem.out.dtype.itemsize
     return min(2, _STAGING_BYTES // chunk, config.tile[1] // chunk_cols(config, problem))
 
