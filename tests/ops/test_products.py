@@ -33,6 +33,7 @@ A, B = torch.ones(4, 8), torch.ones(8, 6)
         (lambda: estoc.addmm(torch.ones(5), A, B), RuntimeError, r"c has shape \(5,\)"),
         (lambda: estoc.addmm(torch.ones(6), A[None], B), RuntimeError, "a must have 2 dimensions"),
         (lambda: estoc.addmm(torch.ones(6), A, B, alpha="2"), TypeError, "alpha must be"),
+        (lambda: estoc.addmm(torch.ones(6), A, B, beta=1j), TypeError, "beta must be a real"),
         (lambda: estoc.linear(A, B), RuntimeError, "x .* and weight .* cannot be multiplied"),
         (lambda: estoc.linear(A, B.T, torch.ones(6).half()), RuntimeError, "bias is torch.float16"),
     ],
@@ -150,6 +151,13 @@ def test_autocast_and_inference_mode(hopper):
         estoc.matmul(x.bfloat16(), weight.bfloat16().T, out=result)
     assert result.dtype == torch.bfloat16
     assert_product(result, x, weight.T)
+
+
+def test_autocast_leaves_a_call_with_out_alone():
+    a, out = torch.randn(8, 8), torch.empty(8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        estoc.matmul(a, torch.eye(8), out=out)
+    assert torch.equal(out, a)
 
 
 def test_under_torch_compile(hopper):

@@ -108,7 +108,8 @@ def _with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]
     left, right = lowering.as_matrices(form, a.to(wide), b.to(wide))
     if floats[0] == 0:
         left, right = left[..., :0], right[..., :0, :]
-    total = torch.matmul(left, right).reshape(out.shape) * floats[0]
+    with torch._C._DisableAutocast():  # the types are settled already
+        total = torch.matmul(left, right).reshape(out.shape) * floats[0]
     for addend, scale in zip(addends, floats[1:], strict=True):
         if scale != 0:
             total += addend.to(wide) * scale

@@ -1,6 +1,6 @@
 """matmul, addmm and linear. Semantics and errors follow the PyTorch functions of the same names."""
 
-from numbers import Number
+from numbers import Real
 from typing import Any
 
 import torch
@@ -40,8 +40,8 @@ def addmm(
 ) -> Tensor:
     """beta * c + alpha * (a @ b). With beta = 0, c is not read. `out` may be c itself."""
     for name, scale in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(scale, int | float | Number):
-            raise TypeError(f"{name} must be a Python number, not {type(scale).__name__}")
+        if not isinstance(scale, (float, int, Real)) and not (isinstance(scale, complex) and a.is_complex()):
+            raise TypeError(f"{name} must be a real Python number, not {type(scale).__name__}")
     return _product(_ADDMM, (a, b, c), (alpha, beta), out, out_dtype, options)
 
 
