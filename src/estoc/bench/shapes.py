@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LAYOUTS = ("TN", "TT", "NN", "NT")  # of A and B, as BLAS writes them: T is row-major
 
-# (N, K) of the projections in Llama 3 8B and 70B, Qwen2.5 7B and Mistral Nemo: qkv, output, gate and up, down.
+# (N, K) of qkv, output, gate with up, and down in Llama 3 8B and 70B, Qwen2.5 7B and Mistral Nemo.
 _LAYERS = (
     *((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
     *((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),

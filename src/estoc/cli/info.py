@@ -26,9 +26,8 @@ def info() -> None:
     if not torch.cuda.device_count():
         print("No GPU: PyTorch computes CPU tensors, and `estoc gemm` uses the simulator.")
     entries = list(cache.folder().glob("*.zip"))
-    print(
-        f"Cache: {cache.folder()} ({len(entries)} kernels, {sum(map(os.path.getsize, entries)) / 2**20:.1f} MiB)"
-    )
+    size = sum(map(os.path.getsize, entries)) / 2**20
+    print(f"Cache: {cache.folder()} ({len(entries)} kernels, {size:.1f} MiB)")
 
     table = Table("Target", "Products", "Shared memory", "Features", box=None)
     for chip in arch.CHIPS.values():

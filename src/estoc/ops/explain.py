@@ -101,7 +101,7 @@ def _explain_product(
         out = torch.empty(shape, dtype=dtype, device="meta")
     problem = lowering.lower(form, inputs, out, (given.get("alpha") == 0, given.get("beta") == 0))
     if problem is None:
-        return "The tensors are first copied into one plain batch: they have over two batch axes, or a lazy sign."
+        return "The tensors have over two batch axes or a lazy sign, so they are first copied."
     return Explanation.of(problem, machine, options)
 
 
