@@ -58,13 +58,12 @@ def test_every_choice_is_legal_and_hopper_kernels_stay_on_hopper(target):
         ("sm_80", torch.bfloat16, 128, "packed", 300),
         ("sm_86", torch.float32, 512, "float32 bias", 300),
         ("sm_89", torch.float16, 256, "mask", 20),
-        ("sm_90a", torch.bfloat16, 128, "causal", 300),
-        ("sm_90a", torch.float16, 256, "packed", 300),
-        ("sm_90a", torch.bfloat16, 64, "bias", 300),
+        ("sm_90a", torch.bfloat16, 128, "packed", 300),
+        ("sm_90a", torch.float16, 256, "bias", 300),
         ("sm_90a", torch.float32, 64, "none", 300),
-        ("sm_90a", torch.float32, 16, "none", 300),
         ("sm_90a", torch.float16, 20, "none", 300),
         ("sm_100a", torch.bfloat16, 128, "bias", 300),
+        ("sm_103a", torch.float32, 64, "causal", 300),
         ("sm_120a", torch.float16, 128, "paged", 1),
     ],
 )
@@ -88,6 +87,13 @@ def test_a_new_length_compiles_nothing(target, queries):
         for rows, keys, mask in cases
     }
     assert len(builds) == 1
+
+
+@pytest.mark.parametrize("mask", ["none", "padded", "paged", "packed"])
+@pytest.mark.parametrize("keys", [8192, 32768, 1 << 20])
+def test_one_long_sequence_fills_the_machine(mask, keys):
+    report = estoc.explain(estoc.attention, **arguments(torch.bfloat16, 128, mask, 1, keys), arch="sm_90a")
+    assert report.forward.grid.splits * 2 > 0.9 * report.machine.sms  # it has two key heads
 
 
 def test_a_refusal_says_why_and_what_works():

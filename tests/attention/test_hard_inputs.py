@@ -24,6 +24,13 @@ def test_leading_keys_and_whole_rows_hidden_by_a_bias(site, fill, splits):
     assert bool(found["out"][:, 5].any()) == (fill == LOWEST)
 
 
+def test_float32_gradients_of_a_row_at_the_lowest_value(site):
+    arguments = qkv(site.device, 1, 40, 1000, dtype=torch.float32)
+    arguments["bias"] = torch.zeros(40, 1000, device=site.device)
+    arguments["bias"][5] = torch.finfo(torch.float32).min
+    reference.check(arguments)
+
+
 def test_a_row_with_every_key_masked(site):
     arguments = SCENARIOS["mask and dropout"](site.device)
     arguments["mask"][7] = False

@@ -19,6 +19,7 @@ def test_the_cpu_path_is_as_exact_as_pytorch(name):
     reference.check(SCENARIOS[name]("cpu"), grad_lse=True)
 
 
+@pytest.mark.gpu  # the simulator would see no difference from the build for sm_80
 @pytest.mark.parametrize("name", ["plain", "window", "heads of 64", "packed", "bias", "mask and dropout"])
 def test_the_portable_kernels_on_hopper(hopper, name):
     reference.check(SCENARIOS[name](hopper.device), backend="portable")

@@ -71,9 +71,10 @@ class Backward:
     def dq_sums(self) -> int:
         return 0 if self.dq_config else hopper.dq_sums(self.problem, self.config)
 
-    def launches(self, arrays: BackwardArrays, balanced: bool, machine: Machine) -> list[Launch]:
+    def launches(self, arrays: BackwardArrays, whole: bool, machine: Machine) -> list[Launch]:
         problem, backend = self.problem, BACKENDS[self.config.backend]
         launches = [portable.delta_launch(problem, arrays, machine)]
+        balanced = whole and not problem.sinks and not arrays.grad_lse  # a row's gradients sum to zero
         if balanced and self.dq_config and problem.q.dtype == torch.float32:
             launches.append(
                 portable.dq_launch(
@@ -167,10 +168,12 @@ def _split(config: Config, grid: Grid, machine: Machine) -> Forward:
     if problem.settings.splits:
         return priced(items * (problem.settings.splits > 1), problem.settings.splits)
     if (problem.k_lengths or problem.k_starts) and queries <= grid.tile and item > 2 * _UNEVEN_US:
-        return priced(items, min(longest, 64, int(item / _UNEVEN_US)))
+        fewest = min(longest, 64, int(item / _UNEVEN_US))
+        counts = range(fewest, min(longest, max(2 * fewest, slots // items)) + 1)
+        return min((priced(items, splits) for splits in counts), key=lambda each: each.microseconds)
     # Uneven items end with the shortest, so they are split only if they cannot fill the machine.
     tail = items % slots if items < slots or (triangle > 0.9 and not grid.packed) else 0
-    counts = range(2, min(longest, max(8, slots // tail)) + 1) if tail else ()
+    counts = range(2, min(longest, max(8, slots // tail)) + 1) if tail else range(0)
     return min(
         [priced(0, 1), *(priced(tail, splits) for splits in counts)], key=lambda each: each.microseconds
     )

@@ -83,7 +83,7 @@ class BackwardPlan:
         self._blanks = list(zip(blanks, (False, sparse, sparse, True), strict=False))
         self._floats, self._dq_sums, self._counters = problem.floats, choice.dq_sums, executor.counters
         self._runs = [
-            executor.prepare(each) for each in choice.launches(arrays, wishes.balanced, executor.machine)
+            executor.prepare(each) for each in choice.launches(arrays, wishes.whole, executor.machine)
         ]
 
     def __call__(

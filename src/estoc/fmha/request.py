@@ -87,7 +87,7 @@ class Wishes(NamedTuple):
     grad_lse: bool
     bias_grad: bool
     deterministic: bool
-    balanced: bool  # the gradients of each row's logits are known to sum to zero
+    whole: bool  # the output came from these keys alone, so delta can be worked out again from them
 
 
 class Gradients(NamedTuple):

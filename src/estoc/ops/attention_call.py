@@ -126,9 +126,10 @@ def backward(
         factor = (-rest).exp()
         grad = torch.mul(grad, factor.mT[..., None], out=grad.new_empty(grad.shape))
         grad_lse = None if grad_lse is None else grad_lse * factor
-    # Only autograd has `rest`, and only it knows that `out` came from these keys alone.
-    balanced = rest is not None and operands.sinks is None and grad_lse is None
-    wishes = Wishes(grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), balanced)
+    # Only autograd has `rest`, and only it knows that `out` was not merged.
+    wishes = Wishes(
+        grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), rest is not None
+    )
     if _executor(operands):
         found, delta = _by_kernels(_readable(operands), settings, wishes, grad, out, lse, grad_lse)
     else:

@@ -181,9 +181,12 @@ def backward(
         logits, slope = _logits(operands, settings, piece, q, k)
         weights = (logits - lse[piece.batch, :, piece.rows, None]).exp()
         kept, dout = _dropout(operands, settings, piece, q), grad[piece.batch, piece.rows].transpose(1, 2)
-        dlogits = weights * (dout @ v.mT * kept - delta[piece.batch, :, piece.rows, None])
-        if wishes.balanced:  # takes out the error that delta inherits from the output
-            dlogits -= weights * dlogits.sum(3, keepdim=True)
+        dweights, rows = dout @ v.mT * kept, (piece.batch, slice(None), piece.rows)
+        if wishes.whole:  # this spares delta the output's rounding errors
+            sink = 0 if operands.sinks is None else (operands.sinks[:, None] - lse[rows]).exp()
+            mean = (weights * dweights).sum(3) / (weights.sum(3) + sink).clamp(min=0.5)
+            delta[rows] = mean - (0 if grad_lse is None else grad_lse[rows])
+        dlogits = weights * (dweights - delta[rows][..., None])
         if dbias is not None:
             _part(dbias, piece).add_(dlogits.sum_to_size(_part(dbias, piece).shape))
         dscores = dlogits * slope

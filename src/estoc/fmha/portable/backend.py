@@ -66,8 +66,9 @@ def _first_fit(
     size = problem.q.dtype.itemsize
     thirds = 1.5 if size == 4 else 0  # float32 tiles are also kept as three of bfloat16
     bias = max(2, problem.bias.dtype.itemsize) if problem.bias else 0
-    if target.has("wgmma") and not _suits_wgmma(problem, start):
-        shapes = [shape for shape in shapes if shape[0] < 64]  # too few rows for wgmma
+    # Under 64 rows, Triton uses mma.sync. On tcgen05, six products' sums would not fit in tensor memory.
+    if (target.has("wgmma") and not _suits_wgmma(problem, start)) or (target.has("tcgen05") and size == 4):
+        shapes = [shape for shape in shapes if shape[0] < 64]
     for shape in shapes + _LAST_RESORTS:
         stays, streams, warps, stages = shape
         streamed = streams * (start.k_width + start.v_width) * size

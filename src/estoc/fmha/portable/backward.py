@@ -132,6 +132,7 @@ def attention_dq(
     k_head = divide(head, all.group)
 
     dq, excess = tl.zeros((inputs.tile_m, inputs.k_width), tl.float32), tl.zeros_like(delta)
+    mass = tl.zeros_like(delta)
     begin, end = schedules.key_blocks(schedule, work, inputs.tile_n)
     for block in range(begin, end):
         key = block * inputs.tile_n
@@ -153,9 +154,12 @@ def attention_dq(
             views.store(result.dbias, at, sequence.k_start + keys, dlogits, result.added)
         if result.refines:
             excess += tl.sum(dlogits, 1, keep_dims=True)
+            mass += tl.sum(weights, 1, keep_dims=True)
         else:
             dq = tiles.dot(dlogits * slope, k, dq)
     if result.refines:
+        if scoring.additive:  # under a huge bias, the weights from a rounded lse sum to far more than one
+            excess /= tl.maximum(mass, 1.0)
         tl.debug_barrier()  # other threads hold copies of delta, and must have read them
         tl.store(
             saved.delta + sequences.row_number(all, sequence, head, rows),
