@@ -32,6 +32,7 @@ def retire() -> None:
     Triton would send them back to a dispatch loop. ptxas then takes them for divergent, and spills.
     """
     _emit("exit; // $0", "=r", ())
+    tl.assume(tl.program_id(0) < 0)  # never true, which tells LLVM too that nothing follows
 
 
 @triton.jit

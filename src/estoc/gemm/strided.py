@@ -53,16 +53,17 @@ class Block(NamedTuple):
 @triton.jit
 def locate(matrix: Strided, block: Block) -> tl.tuple:
     """Pointers to a block, and which of them lie inside the matrix."""
-    corner = block.batch[0] * matrix.outer_stride + block.batch[1] * matrix.inner_stride
-    corner += block.top.to(tl.int64) * matrix.row_stride + block.left.to(tl.int64) * matrix.col_stride
-    down, rows = block.rows.to(tl.int64) * matrix.row_stride, block.rows < matrix.rows - block.top
-    across, cols = block.cols.to(tl.int64) * matrix.col_stride, block.cols < matrix.cols - block.left
+    start = matrix.base + (block.batch[0] * matrix.outer_stride + block.batch[1] * matrix.inner_stride)
+    # Adding the corner first keeps these products inside the loop over tiles. Hoisted, they would spill.
+    down = (block.top.to(tl.int64) + block.rows.to(tl.int64)) * matrix.row_stride
+    across = (block.left.to(tl.int64) + block.cols.to(tl.int64)) * matrix.col_stride
+    rows, cols = block.rows < matrix.rows - block.top, block.cols < matrix.cols - block.left
     if matrix.same_rows:
-        return matrix.base + corner + across, cols
+        return start + across, cols
     elif matrix.same_cols:
-        return matrix.base + corner + down, rows
+        return start + down, rows
     else:
-        return matrix.base + corner + down + across, rows & cols
+        return start + down + across, rows & cols
 
 
 @triton.jit

@@ -59,7 +59,7 @@ def key(launch: Launch) -> str:
 @functools.cache
 def _source_hash(module: str) -> str:
     """Of the compiler, a kernel's module, and every module of ours that they import."""
-    found, waiting = {}, [module, compile_launch.__module__]
+    found, waiting = {}, [module, Binary.__module__]
     while waiting:
         name = waiting.pop()
         if name.startswith("estoc.") and name not in found:
