@@ -7,7 +7,7 @@ import triton
 
 
 def stray_descriptors(cubin, folder):
-    """The MMAs with a descriptor that does not stem from a 14-bit address, in the order of the listing."""
+    """The MMAs with a descriptor that does not stem from a masked address, in the order of the listing."""
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
     listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
@@ -18,6 +18,6 @@ def stray_descriptors(cubin, folder):
             offsets = (2,) if re.search(r"R\d+, R\d+, gdesc", line) else (0, 2)
             found += [line] * any(registers[0] + offset not in addresses for offset in offsets)
         elif re.match(r"\S+ (U?P\w, )?UR\d", line):
-            fresh = re.match(r"R2UR|USGXT.*0xe|ULOP3.*0x3fff", line)
+            fresh = re.match(r"R2UR|USGXT.*0x[ef]|ULOP3.*0x[37]fff", line)
             (addresses.add if fresh or addresses & {*registers[1:]} else addresses.discard)(registers[0])
     return found
