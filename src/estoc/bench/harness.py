@@ -111,7 +111,7 @@ def write_chart(results: Sequence[Result], gpu: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
     for (suite, peer), rows in _by_peer(results).items():
         ratios = [ratio for ratio, _ in rows]
@@ -126,5 +126,5 @@ def write_chart(results: Sequence[Result], gpu: str, path: Path) -> None:
     )
     axes.set_yscale("log", base=2)
     axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
-    axes.legend(title="Geometric mean")
+    figure.legend(title="Geometric mean", loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=110)
