@@ -4,7 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from estoc.errors import CheckpointError as CheckpointError
     from estoc.errors import UnsupportedError as UnsupportedError
+    from estoc.formats.quantize import quantize as quantize
+    from estoc.formats.quantized import Quantized as Quantized
+    from estoc.formats.swizzle import swizzle_scales as swizzle_scales
+    from estoc.formats.swizzle import unswizzle_scales as unswizzle_scales
     from estoc.ops.attention import attention as attention
     from estoc.ops.attention import attention_backward as attention_backward
     from estoc.ops.attention import merge_attention as merge_attention
@@ -31,6 +36,11 @@ _HOMES = {
     "linear": "ops.products",
     "matmul": "ops.products",
     "simulate": "sim",
+    "CheckpointError": "errors",
+    "Quantized": "formats.quantized",
+    "quantize": "formats.quantize",
+    "swizzle_scales": "formats.swizzle",
+    "unswizzle_scales": "formats.swizzle",
 }
 __all__ = list(_HOMES)
 
