@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from estoc.errors import CheckpointError as CheckpointError
     from estoc.errors import UnsupportedError as UnsupportedError
+    from estoc.formats.loading import load_quantized as load_quantized
     from estoc.formats.quantize import quantize as quantize
     from estoc.formats.quantized import Quantized as Quantized
+    from estoc.formats.saving import save_quantized as save_quantized
     from estoc.formats.swizzle import swizzle_scales as swizzle_scales
     from estoc.formats.swizzle import unswizzle_scales as unswizzle_scales
     from estoc.ops.attention import attention as attention
@@ -38,7 +40,9 @@ _HOMES = {
     "simulate": "sim",
     "CheckpointError": "errors",
     "Quantized": "formats.quantized",
+    "load_quantized": "formats.loading",
     "quantize": "formats.quantize",
+    "save_quantized": "formats.saving",
     "swizzle_scales": "formats.swizzle",
     "unswizzle_scales": "formats.swizzle",
 }

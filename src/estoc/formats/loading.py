@@ -1,0 +1,47 @@
+"""`estoc.load_quantized`: a safetensors checkpoint, as stored."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from estoc.errors import CheckpointError
+from estoc.formats import files, saving
+from estoc.formats.foreign import Reader
+from estoc.formats.markers import Markers, NibbleOrder, Packing, ScaleLayout
+from estoc.formats.quantized import Quantized
+
+
+def load_quantized(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int = "cpu",
+    nibble_order: NibbleOrder | None = None,
+    scale_layout: ScaleLayout | None = None,
+) -> dict[str, Quantized | Tensor]:
+    """Every tensor of a file, an index or a folder, with each quantised weight's parts joined.
+
+    ModelOpt and ComfyUI give different packings the same names. `nibble_order` and `scale_layout` say which
+    it is; an error asks for them if the checkpoint does not say.
+    """
+    given, source = Packing(nibble_order, scale_layout), Path(path).expanduser()
+    loaded: dict[str, Quantized | Tensor] = {}
+    foreign: dict[str, Tensor] = {}
+    shards = files.read_shards(source)
+    for shard in shards:
+        if saving.KEY in shard.metadata:
+            header = files.parse_json(shard.metadata[saving.KEY], f"the metadata of {shard.path}")
+            _add(loaded, saving.restore(shard.path, header, shard.tensors), source)
+        else:
+            _add(foreign, shard.tensors, source)
+    if foreign:  # a weight and its scales may lie in different shards
+        markers = Markers.read(files.read_configs(source), [shard.metadata for shard in shards])
+        _add(loaded, Reader(foreign, markers, given).read(), source)
+    return {name: loaded[name].to(device) for name in sorted(loaded)}
+
+
+def _add(known: dict, new: dict, source: Path) -> None:
+    if twice := known.keys() & new.keys():
+        raise CheckpointError(f"{min(twice)}: more than one file of {source} holds it")
+    known.update(new)
