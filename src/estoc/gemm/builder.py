@@ -90,9 +90,20 @@ def hold(backend: str, machine: Machine) -> str | None:
     return verdicts.hold(f"gemm/{backend}", machine)
 
 
+def refusal(backend: Backend, problem: Problem, target: Target) -> str | None:
+    if problem.encoding and not isinstance(backend, Portable):
+        return f"the {backend.name} kernels do not read quantised weights"
+    return backend.refusal(problem, target)
+
+
 def pick_backend(problem: Problem, machine: Machine, options: Options) -> Backend:
-    refusals = {name: backend.refusal(problem, machine.target) for name, backend in BACKENDS.items()}
-    able = [name for name, refusal in refusals.items() if not refusal]
+    if problem.encoding and options.swap:
+        raise UnsupportedError("a product with a quantised weight cannot be swapped", "swap=False")
+    if problem.encoding and problem.a.dtype.itemsize != 2:
+        rule = f"there is no GPU kernel for {problem.a.dtype} times a quantised weight"
+        raise UnsupportedError(rule, "float16 or bfloat16 activations")
+    refusals = {name: refusal(backend, problem, machine.target) for name, backend in BACKENDS.items()}
+    able = [name for name, reason in refusals.items() if not reason]
     if not able:
         raise UnsupportedError(str(refusals["portable"]), "float16, bfloat16 or float32 tensors")
     if options.backend and options.backend not in able:
@@ -112,7 +123,8 @@ def _readings(
     backend: Backend, problem: Problem
 ) -> Iterator[tuple[tuple[tuple[Matrix, Matrix], ...], tuple[Problem, Problem]]]:
     """Each way to get at the operands: the copies, and the problem that reads them, plain and swapped."""
-    for wanted in product(backend.reads(problem.a), backend.reads(problem.b)):
+    b_reads = (False,) if problem.encoding else backend.reads(problem.b)  # a quantised weight is never copied
+    for wanted in product(backend.reads(problem.a), b_reads):
         operands, copies = [problem.a, problem.b], []
         for side, copied in enumerate(wanted):
             if copied:

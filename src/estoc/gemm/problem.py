@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from estoc.formats.catalog import Format
+
 ALIGNMENT = 16  # bytes: what TMA and vector loads need
 MAX_EXTENT = 2**31 - 1024  # indices are int32, with room for the last tile
 
@@ -58,6 +60,16 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """How to read an operand whose matrix holds the bytes of quantised rows."""
+
+    format: Format
+    block_scales: Matrix  # unused if the format's scales do not change along K
+    row_scales: Matrix  # N x 1: the scales that do not, or the global scale. Unused if there are neither
+    divides: bool  # by the row scales
+
+
+@dataclass(frozen=True)
 class Problem:
     """out = alpha * a @ b.T + the sum of each addend times its scale.
 
@@ -70,6 +82,7 @@ class Problem:
     out: Matrix
     addends: tuple[Matrix, ...] = ()
     batch: tuple[int, int] = (1, 1)
+    encoding: Encoding | None = None  # of b. Its two tensors of scales follow the addends
 
     @property
     def m(self) -> int:
@@ -90,7 +103,7 @@ class Problem:
     @property
     def workspace_slot(self) -> int:
         """After the call's tensors come the partial sums and their counters, then the copies of a and b."""
-        return 3 + len(self.addends)
+        return 3 + len(self.addends) + (2 if self.encoding else 0)
 
     @property
     def copy_slot(self) -> int:
@@ -119,7 +132,8 @@ class Problem:
         batch = f"{self.batches} x " if self.batches > 1 else ""
         layout = "NT"[self.a.fast_axis] + "TN"[self.b.fast_axis]
         types = " -> ".join(str(side.dtype).removeprefix("torch.") for side in (self.a, self.out))
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {types}"
+        weights = f", {self.encoding.format} weights" if self.encoding else ""
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {types}{weights}"
 
 
 Decomposition = Literal["heuristic", "data_parallel", "split_k", "stream_k"]

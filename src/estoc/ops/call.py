@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from estoc.gemm.options import Options
+from estoc.gemm.problem import Problem
 from estoc.ops import lowering, overlap
 from estoc.ops.lowering import Form
 from estoc.runtime import executor, memory
@@ -14,7 +15,7 @@ from estoc.runtime import executor, memory
 _REMEMBERED = 2048
 _calls: dict[tuple[Any, ...], "Call"] = {}
 
-_Compute = Callable[[Sequence[Tensor], Sequence[float]], None]
+Compute = Callable[[Sequence[Tensor], Sequence[float]], None]
 
 
 def run(
@@ -24,6 +25,7 @@ def run(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
+    kind: type["Call"] | None = None,
 ) -> Tensor:
     """`inputs` are the operands and then the addends; `floats` are alpha and then the addends' scales."""
     zeros = (floats[0] == 0, floats[-1] == 0 and len(floats) > 1)
@@ -35,7 +37,7 @@ def run(
     except (AttributeError, RuntimeError, TypeError):
         call, found = None, ()  # an option is a list, or this is no plain tensor and Call will say so
     if call is None:
-        call = Call(form, inputs, out, out_dtype, zeros, Options.read(options))
+        call = (kind or Call)(form, inputs, out, out_dtype, zeros, Options.read(options))
         if len(_calls) >= _REMEMBERED:
             for stale in list(_calls)[: _REMEMBERED // 4]:
                 _calls.pop(stale, None)
@@ -83,14 +85,16 @@ class Call:
 
     def _computation(
         self, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool], options: Options
-    ) -> _Compute:
+    ) -> Compute:
         form, runner = self._form, executor.for_device(self.device)
         if runner is None or out.numel() == 0:
-            return lambda tensors, floats: _with_pytorch(form, tensors, floats)
+            return lambda tensors, floats: with_pytorch(form, tensors, floats)
         problem = lowering.lower(form, inputs, out, zeros)
         if problem is None:
             return lambda tensors, floats: _with_copies(form, tensors, floats, options)
+        return self._plan(problem, runner, options)
 
+    def _plan(self, problem: Problem, runner: executor.Executor, options: Options) -> Compute:
         from estoc.gemm import builder, plan  # these import Triton, which `import estoc` should not wait for
 
         return plan.Plan(
@@ -98,7 +102,7 @@ class Call:
         )
 
 
-def _with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]) -> None:
+def with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]) -> None:
     """For devices that have no kernel here. Like the kernels, it sums in float32 and rounds once."""
     a, b, out, *addends = tensors
     if out.numel() == 0:

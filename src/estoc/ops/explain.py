@@ -9,10 +9,11 @@ import torch
 
 from estoc import arch as archs
 from estoc.arch import Machine, Target
+from estoc.formats.quantized import Quantized
 from estoc.gemm import builder
 from estoc.gemm.options import Options
 from estoc.gemm.problem import Problem
-from estoc.ops import attention_explain, lowering, products
+from estoc.ops import attention_explain, lowering, products, quantized
 from estoc.runtime import executor
 
 _RUNNERS_UP = 5
@@ -30,7 +31,7 @@ class Explanation:
         choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
         chosen = choices[0].config.backend
         refusals = {
-            name: backend.refusal(problem, machine.target)
+            name: builder.refusal(backend, problem, machine.target)
             or f"{builder.hold(name, machine) or 'it can run here'}; ask for backend={name!r}"
             for name, backend in builder.BACKENDS.items()
             if name != chosen
@@ -90,6 +91,8 @@ def _explain_product(
     )
     inputs, out = [given[name] for name in names], given.get("out")
     options = Options.read(given.get("options", {}))
+    if isinstance(weight := given.get("weight"), Quantized):
+        inputs[1] = quantized.stand_in(inputs[0], weight)
     shape, dtype = lowering.check(form, inputs, out, given.get("out_dtype"))
     if machine is None:
         return (
@@ -102,6 +105,8 @@ def _explain_product(
     problem = lowering.lower(form, inputs, out, (given.get("alpha") == 0, given.get("beta") == 0))
     if problem is None:
         return "The tensors have over two batch axes or a lazy sign, so they are first copied."
+    if isinstance(weight, Quantized):
+        problem = quantized.encode(problem, weight)
     return Explanation.of(problem, machine, options)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError, UnsupportedError
+from estoc.formats.quantized import Quantized
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -140,6 +141,9 @@ def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int
 
 def _check_plain(name: str, tensor: object) -> None:
     """Refuse anything whose values are not simply what lies at its address."""
+    if isinstance(tensor, Quantized):
+        rule = f"{name} is Quantized, which only the weight of estoc.linear may be"
+        raise UnsupportedError(rule, f"{name}.dequantize(dtype)")
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from estoc.errors import ArgumentError
-from estoc.ops import call, lowering
+from estoc.formats.quantized import Quantized
+from estoc.ops import call, lowering, quantized
 from estoc.ops.lowering import Form
 
 MATMUL = Form(("a", "b"))
@@ -18,6 +19,7 @@ _LINEAR = {
     for bias in (False, True)
     for residual in (False, True)
 }
+_ONES = {count: (1,) * (count - 1) for count in (2, 3, 4)}  # linear's floats, by its number of tensors
 
 
 def matmul(
@@ -47,7 +49,7 @@ def addmm(
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     residual: Tensor | None = None,
@@ -55,11 +57,26 @@ def linear(
     **options: Any,
 ) -> Tensor:
     """x @ weight.T + bias + residual."""
-    inputs: tuple[Tensor, ...] = (x, weight) if bias is None else (x, weight, bias)
+    inputs: tuple[Any, ...] = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
     form = _LINEAR[bias is not None, residual is not None]
-    return _product(form, inputs, (1,) * (len(inputs) - 1), None, out_dtype, options)
+    if isinstance(weight, Quantized):
+        return _quantized_product(form, inputs, out_dtype, options)
+    return _product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
+
+
+def _quantized_product(
+    form: Form, inputs: tuple[Any, ...], out_dtype: torch.dtype | None, options: dict[str, Any]
+) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_quantized_product)(form, inputs, out_dtype, options)
+    x, weight, *addends = map(_autocast, inputs) if torch._C._is_any_autocast_enabled() else inputs
+    if (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(x, *addends)
+    ) or forward_ad._current_level >= 0:
+        return _QuantizedProduct.apply(form, weight, out_dtype, options, x, *addends)
+    return quantized.run(form, x, weight, addends, out_dtype, options)
 
 
 def _product(
@@ -90,6 +107,11 @@ def _autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
 
 
+def _backward_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Tiles and splits were chosen for the forward shape; these two are promises that carry over."""
+    return {name: options[name] for name in ("deterministic", "backend") if name in options}
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -104,8 +126,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(*inputs[:2])
         ctx.form, ctx.floats = form, floats
         ctx.addend_shapes = [addend.shape for addend in inputs[2:]]
-        # Tiles and splits were chosen for the forward shape; these two are promises that carry over.
-        ctx.options = {name: options[name] for name in ("deterministic", "backend") if name in options}
+        ctx.options = _backward_options(options)
         return result
 
     @staticmethod
@@ -131,3 +152,33 @@ class _Product(torch.autograd.Function):
             for shape, scale, need in addends
         ]
         return None, None, None, None, grad_a, grad_b, *summed
+
+
+class _QuantizedProduct(torch.autograd.Function):
+    """The weight is a constant. Gradients reach x and the addends."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, form: Form, weight: Quantized, out_dtype: Any, options: dict[str, Any], *inputs: Tensor
+    ) -> Tensor:
+        result = quantized.run(form, inputs[0], weight, inputs[1:], out_dtype, options)
+        ctx.weight, ctx.options = weight, _backward_options(options)
+        ctx.addend_shapes = [addend.shape for addend in inputs[1:]]
+        ctx.wide = torch.promote_types(inputs[0].dtype, torch.float32)  # 16 bits would round the scales
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs_x, *needs = ctx.needs_input_grad[4:]
+        grad_x = (
+            matmul(grad.to(ctx.wide), ctx.weight.dequantize(ctx.wide), **ctx.options) if needs_x else None
+        )
+        addends = zip(ctx.addend_shapes, needs, strict=True)
+        return (
+            None,
+            None,
+            None,
+            None,
+            grad_x,
+            *(grad.sum_to_size(to) if need else None for to, need in addends),
+        )

@@ -9,6 +9,7 @@ from estoc.arch import Machine, Target
 from estoc.gemm import epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition, cdiv
+from estoc.gemm.portable import decoding
 from estoc.gemm.portable.kernel import Mainloop, portable_gemm
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Launch
@@ -53,7 +54,9 @@ class Portable:
         return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        return (shared_bytes - _BOOKKEEPING_BYTES) // config.stage_bytes(problem)
+        # Decoded weights may pass through shared memory on their way to the tensor cores.
+        decoded = 2 * config.tile[1] * config.tile[2] if problem.encoding else 0
+        return (shared_bytes - _BOOKKEEPING_BYTES - decoded) // config.stage_bytes(problem)
 
     def reads(self, operand: Matrix) -> tuple[bool, ...]:
         return (False,) if operand.vectorised or 0 in operand.shape else (True,)
@@ -82,9 +85,10 @@ class Portable:
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         dependent = target.has("pdl")
-        operands = strided.argument(problem.a), strided.argument(problem.b.transposed())
+        encoding = problem.encoding
+        b = decoding.argument(problem.b, encoding) if encoding else strided.argument(problem.b.transposed())
         args = (
-            Mainloop(*operands, config.tile[2], dependent),
+            Mainloop(strided.argument(problem.a), b, bool(encoding), config.tile[2], dependent),
             scheduler.argument(partition),
             fixup.argument(partition, problem.workspace_slot, config.tile[:2], deterministic, registers=32),
             epilogue.argument(problem),

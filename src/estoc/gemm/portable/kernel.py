@@ -9,11 +9,13 @@ from estoc.device import ptx
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import scheduler, strided
+from estoc.gemm.portable import decoding
 
 
 class Mainloop(NamedTuple):
     a: strided.Strided
-    b: strided.Strided  # K x N
+    b: strided.Strided | decoding.Encoded  # K x N, unless it is encoded
+    encoded: Any
     tile_k: Any
     dependent: Any
 
@@ -47,8 +49,13 @@ def portable_gemm(
 def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
-        start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
-        a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
-        b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
-        sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
+        if mainloop.encoded:
+            sums = decoding.step(mainloop.a, mainloop.b, work, k, mainloop.tile_k, rows, cols, sums)
+        else:
+            start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
+            a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
+            b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
+            sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
+    if mainloop.encoded:
+        sums = decoding.finish(mainloop.b, work, cols, sums)
     return sums
