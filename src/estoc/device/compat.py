@@ -16,7 +16,11 @@ if hasattr(gl, "inline_asm"):
 
     @gluon.jit
     def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
-        return gl.inline_asm("mov.u32 $0, $1;", "=r,r", (buffer,), gl.int32)
+        """Triton clears the block's rank from the address, and a copy would then land in the first block."""
+        text: gl.constexpr = (
+            "{ .reg .b32 rank; mov.u32 rank, %cluster_ctarank; mapa.shared::cluster.u32 $0, $1, rank; }"
+        )
+        return gl.inline_asm(text, "=r,r", (buffer,), gl.int32)
 
 else:
 
