@@ -15,7 +15,7 @@ from estoc.fmha.request import Gradients, Operands, Results, Settings
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
 from estoc.ops.attention_torch import wide_type
-from estoc.ops.products import _autocast
+from estoc.ops.products import autocast
 from estoc.runtime import executor
 
 
@@ -215,7 +215,7 @@ def _with_mask(operands: Operands, settings: Settings, mask: Tensor) -> Operands
 
 def _attend(operands: Operands, settings: Settings, with_lse: bool) -> tuple[Any, ...]:
     if torch._C._is_any_autocast_enabled():
-        operands = Operands._make((*map(_autocast, operands[:4]), *operands[4:]))
+        operands = Operands._make((*map(autocast, operands[:4]), *operands[4:]))
     if settings.dropout and operands.seed is None:
         checks.require_tensor("q", operands.q)
         # Drawn on the device by PyTorch's generator, so each replay of a CUDA graph gets a new one.

@@ -71,7 +71,7 @@ def _quantized_product(
 ) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_quantized_product)(form, inputs, out_dtype, options)
-    x, weight, *addends = map(_autocast, inputs) if torch._C._is_any_autocast_enabled() else inputs
+    x, weight, *addends = map(autocast, inputs) if torch._C._is_any_autocast_enabled() else inputs
     if (
         torch.is_grad_enabled() and torch._C._any_requires_grad(x, *addends)
     ) or forward_ad._current_level >= 0:
@@ -90,7 +90,7 @@ def _product(
     if torch.compiler.is_compiling():  # a launch cannot be traced, so the graph breaks around it
         return torch.compiler.disable(_product)(form, inputs, floats, out, out_dtype, options)
     if torch._C._is_any_autocast_enabled() and out is None:
-        inputs = tuple(map(_autocast, inputs))
+        inputs = tuple(map(autocast, inputs))
     tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs, out)
     if not tracked and forward_ad._current_level < 0:
         return call.run(form, inputs, floats, out, out_dtype, options)
@@ -99,7 +99,7 @@ def _product(
     return _Product.apply(form, floats, out_dtype, options, *inputs)
 
 
-def _autocast(tensor: Any) -> Any:
+def autocast(tensor: Any) -> Any:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
     device = tensor.device.type
