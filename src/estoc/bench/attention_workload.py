@@ -37,7 +37,9 @@ class Workload:
             size = 2 * self.batch * self.keys * self.kv_heads * self.size * self.dtype.itemsize
             parts.append(f"on {self.keys}x{self.kv_heads} keys ({size / 1e6:.0f} MB)")
         parts += [name for name in ("causal", "packed", "bias", "backward") if getattr(self, name)]
-        return " ".join(parts + [f"{name} {getattr(self, name)}" for name in ("window", "page") if getattr(self, name)])
+        return " ".join(
+            parts + [f"{name} {getattr(self, name)}" for name in ("window", "page") if getattr(self, name)]
+        )
 
     def visible(self, device: str) -> tuple[Tensor, Tensor]:
         """For each query, the first key that it sees, and the one after its last."""
@@ -57,11 +59,18 @@ class Workload:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"causal": self.causal, "window": (self.window - 1, 0) if self.window else None}
+        found: dict[str, Any] = {
+            "causal": self.causal,
+            "window": (self.window - 1, 0) if self.window else None,
+        }
         if self.packed:
-            found["q_starts"] = found["k_starts"] = torch.tensor(self.packed, dtype=torch.int32, device=self.device)
+            found["q_starts"] = found["k_starts"] = torch.tensor(
+                self.packed, dtype=torch.int32, device=self.device
+            )
         if self.page:
-            table = torch.randperm(self.batch * -(-self.keys // self.page), dtype=torch.int32, device=self.device)
+            table = torch.randperm(
+                self.batch * -(-self.keys // self.page), dtype=torch.int32, device=self.device
+            )
             found["page_table"] = table.view(self.batch, -1)
             found["k_lengths"] = table.new_full([self.batch], self.keys)
         return found
@@ -73,7 +82,9 @@ class Workload:
         keys = (*lead, self.kv_heads, self.size)
         bias = (self.batch, self.heads, self.queries, self.keys)
         shapes = (rows, keys, keys, bias if self.bias else None, rows if self.backward else None)
-        return [torch.randn(shape, dtype=self.dtype, device=self.device) if shape else None for shape in shapes]
+        return [
+            torch.randn(shape, dtype=self.dtype, device=self.device) if shape else None for shape in shapes
+        ]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         return estoc.attention(q, k, v, bias=bias, **self.arguments, **options)
@@ -102,7 +113,9 @@ class Workload:
             return rival(self._definition)(*(each if each is None else each.to(dtype) for each in tensors))
 
         exact = plainly(torch.float64)
-        allowed = [2 * (each - truth).abs().max() for each, truth in zip(plainly(self.dtype), exact, strict=True)]
+        allowed = [
+            2 * (each - truth).abs().max() for each, truth in zip(plainly(self.dtype), exact, strict=True)
+        ]
         return lambda results: all(
             bool(((corner(result, index > 1) - exact[index]).abs() <= allowed[index]).all())
             for index, result in enumerate(results)
@@ -113,12 +126,14 @@ class Workload:
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * self.size**-0.5 + (0 if bias is None else bias)
         (first, stop), keys = self.visible(self.device), torch.arange(self.keys, device=self.device)
         hidden = (keys < first[:, None]) | (keys >= stop[:, None])
-        weights = scores.masked_fill(hidden & (stop > 0)[:, None], -torch.inf).softmax(3).masked_fill(hidden, 0)
+        weights = (
+            scores.masked_fill(hidden & (stop > 0)[:, None], -torch.inf).softmax(3).masked_fill(hidden, 0)
+        )
         return torch.einsum("bhqk,bkhd->bqhd", weights, v)
 
 
 def rival(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-    """From a workload's inputs to the output, and to the gradients of q, k and v if it has a backward pass."""
+    """From a workload's inputs to the output, and with a backward pass to the gradients of q, k and v."""
 
     def run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, grad: Tensor | None) -> tuple[Tensor, ...]:
         if grad is None:
