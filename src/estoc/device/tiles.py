@@ -5,6 +5,9 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from estoc.device import compat
+from estoc.runtime.launch import Tma
+
 
 @gluon.constexpr_function
 def stacked(blocks: int) -> list[list[int]]:
@@ -26,6 +29,19 @@ def coalesced(shape: list[int], fast_axis: int, vector: int, warps: int, blocks:
     order = 1 if fast_axis else -1
     sizes = [1, vector][::order], [32 // lanes, lanes][::order], [warps, 1][::order]
     return gl.BlockedLayout(*sizes, [fast_axis, 1 - fast_axis], stacked(blocks))
+
+
+@gluon.constexpr_function
+def wgmma_sums(cols: int) -> gl.NVMMADistributedLayout:
+    """The layout of one Hopper warpgroup's accumulator."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, 16])
+
+
+@gluon.jit
+def as_block(tma: Tma, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """A tile's buffer in the shape of a tensor map's block, as TMA wants it."""
+    descriptor = tma.descriptor
+    return compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
 
 
 @gluon.jit

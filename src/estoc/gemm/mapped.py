@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from estoc.device import compat, ptx
+from estoc.device import compat, ptx, tiles
 from estoc.device.team import Turn
 from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import TensorMap
@@ -15,6 +16,15 @@ from estoc.runtime.launch import TensorMap
 class Mapped(NamedTuple):
     tma: Any  # over [outer batch, inner batch, slow axis, fast axis]
     transposed: Any  # whether the matrix's rows are the fast axis
+
+
+def refusal(problem: Problem, kernels: str) -> str | None:
+    """Why `kernels`, which multiply 16-bit floats that TMA fetches, cannot take this product."""
+    if problem.a.dtype not in (torch.float16, torch.bfloat16):
+        return f"{kernels} multiply float16 and bfloat16, not {problem.a.dtype}"
+    if problem.out.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"{kernels} do not write {problem.out.dtype}"
+    return "TMA cannot describe an empty K" if problem.k == 0 else None
 
 
 def argument(
@@ -68,12 +78,6 @@ def _coordinates(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor
 
 
 @gluon.jit
-def _as_block(matrix: Mapped, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    descriptor = matrix.tma.descriptor
-    return compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
-
-
-@gluon.jit
 def load(
     matrix: Mapped,
     batch: gl.tuple,
@@ -85,9 +89,11 @@ def load(
 ) -> None:
     at = _coordinates(matrix, batch, row, col)
     if multicast:  # of the blocks that hold the same tile, the first fetches it for all
-        compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer), multicast=True)
+        compat.tma_load(
+            matrix.tma.descriptor, at, barrier, tiles.as_block(matrix.tma, buffer), multicast=True
+        )
     else:
-        compat.tma_load(matrix.tma.descriptor, at, barrier, _as_block(matrix, buffer))
+        compat.tma_load(matrix.tma.descriptor, at, barrier, tiles.as_block(matrix.tma, buffer))
 
 
 @gluon.jit
@@ -113,4 +119,5 @@ def load_for_team(
 def store(
     matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor, buffer: gl.shared_memory_descriptor
 ) -> None:
-    compat.tma_store(matrix.tma.descriptor, _coordinates(matrix, batch, row, col), _as_block(matrix, buffer))
+    at = _coordinates(matrix, batch, row, col)
+    compat.tma_store(matrix.tma.descriptor, at, tiles.as_block(matrix.tma, buffer))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -16,6 +15,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
+from estoc.arch import triton_version
 from estoc.runtime.launch import Float, Int, Launch, Pointer, TensorMap, Tma, leaves, map_leaves
 
 TYPE_NAMES = {
@@ -171,7 +171,7 @@ def _assemble(ptx: str, launch: Launch) -> tuple[bytes, str]:
     """Run ptxas ourselves, because Triton discards its report of registers, spills and serialised MMAs."""
     target = launch.target
     command = [get_ptxas(target.sm).path, "-v", "--fmad=false", f"--gpu-name=sm_{target.sm}{target.suffix}"]
-    if not triton.__version__.startswith("3.6"):
+    if triton_version() > (3, 6):
         command.append("--regAllocOptLevel=2")  # as Triton does, for a fault in ptxas 13
     with tempfile.TemporaryDirectory(prefix="estoc-") as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")

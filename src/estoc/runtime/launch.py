@@ -66,9 +66,6 @@ class Tma(NamedTuple):
     symbol: Any  # the descriptor's place among the PTX parameters, for the instructions that Gluon lacks
 
 
-Leaf = Pointer | Int | Float | TensorMap
-
-
 @dataclass(frozen=True)
 class Launch:
     kernel: Any  # a @triton.jit or @gluon.jit function

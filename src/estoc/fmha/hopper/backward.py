@@ -250,7 +250,7 @@ def _score(
     """This consumer's weights, and the gradient of its scores, both rounded for the tensor cores."""
     wide: gl.constexpr = inputs.wide
     count: gl.constexpr = inputs.q.rows // 2 if wide else inputs.q.rows
-    layout: gl.constexpr = layouts.sums(count)
+    layout: gl.constexpr = tiles.wgmma_sums(count)
     stage = channel.stage(shared.queries, step)
     channel.wait(shared.queries, step)
     q, grad = (

@@ -165,7 +165,7 @@ def _consume(
         origin = step - begin
 
         channel.wait(rings.q.channel, served)
-        top = gl.full([ROWS], scores.HIDDEN, gl.float32, gl.SliceLayout(1, layouts.sums(inputs.k.rows)))
+        top = gl.full([ROWS], scores.HIDDEN, gl.float32, gl.SliceLayout(1, tiles.wgmma_sums(inputs.k.rows)))
         sums, total = layouts.zeros(inputs.v.width), gl.zeros_like(top)
         if first < stop:
             _skip(inputs, rings, step, origin + first)
@@ -215,7 +215,7 @@ def _attend(
     """Key blocks `first` to `stop`, which are at least one. Block b comes at step `origin + b`."""
     dtype: gl.constexpr = rings.v.tiles.dtype
     operand: gl.constexpr = layouts.left_operand(inputs.v.width)
-    by_row: gl.constexpr = gl.SliceLayout(1, layouts.sums(inputs.v.width))
+    by_row: gl.constexpr = gl.SliceLayout(1, tiles.wgmma_sums(inputs.v.width))
     if inputs.q_in_registers:
         q = _own(rings.q, served, consumer).load(layouts.left_operand(inputs.k.rows))
         channel.release(rings.q.channel, served)
@@ -272,7 +272,7 @@ def _softmax(
     consumer: gl.constexpr,
 ) -> gl.tuple:
     """Take in the block whose product is `started`. `later` MMAs have been started since."""
-    layout: gl.constexpr = layouts.sums(inputs.k.rows)
+    layout: gl.constexpr = tiles.wgmma_sums(inputs.k.rows)
     step, sequence = origin + block, work.sequence
     row, key = work.first + consumer * ROWS, block * inputs.k.rows
     down, across = tiles.indices(ROWS, inputs.k.rows, layout)
@@ -307,7 +307,7 @@ def _finish(
     total: gl.tensor,
     consumer: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = layouts.sums(output.width)
+    layout: gl.constexpr = tiles.wgmma_sums(output.width)
     by_row: gl.constexpr = gl.SliceLayout(1, layout)
     top, total = gl.convert_layout(top, by_row, True), gl.convert_layout(total, by_row, True)
     rows = outputs.tile_rows(output, work, consumer * ROWS + gl.arange(0, ROWS, by_row))
@@ -322,7 +322,7 @@ def _finish(
             layouts.store(output.out, sequence.q_batch, work.head, row, col, left, values)
         elif left > 0:
             buffer = rings.out.index(consumer)
-            chunks = tiles.column_chunks(values, inputs.out.width, layouts.sums(inputs.out.width))
+            chunks = tiles.column_chunks(values, inputs.out.width, tiles.wgmma_sums(inputs.out.width))
             for index in gl.static_range(len(chunks)):
                 mapped.store(
                     inputs.out,

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from estoc.device import tiles
 from estoc.fmha import views
 
 ROWS = gl.constexpr(64)  # of one warpgroup's MMA
@@ -10,18 +11,13 @@ VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
-def sums(cols: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, 16])
-
-
-@gluon.constexpr_function
 def left_operand(result_cols: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, sums(result_cols), 2)
+    return gl.DotOperandLayout(0, tiles.wgmma_sums(result_cols), 2)
 
 
 @gluon.constexpr_function
 def outgoing(cols: int) -> gl.DistributedLinearLayout:
-    """Like `sums` after one round of shuffles: four columns to a thread, so a store fills whole sectors."""
+    """The sums after one round of shuffles: four columns to a thread, so a store fills whole sectors."""
     registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, cols.bit_length() - 1)]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, cols])
@@ -29,7 +25,7 @@ def outgoing(cols: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def zeros(cols: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, cols], gl.float32, sums(cols))
+    return gl.zeros([ROWS, cols], gl.float32, tiles.wgmma_sums(cols))
 
 
 @gluon.jit

@@ -76,12 +76,6 @@ def _coordinates(
 
 
 @gluon.jit
-def _as_block(tensor: Mapped, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    descriptor = tensor.tma.descriptor
-    return compat.reinterpret(buffer, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
-
-
-@gluon.jit
 def load(
     tensor: Mapped,
     batch: gl.tensor,
@@ -93,7 +87,7 @@ def load(
     buffer: gl.shared_memory_descriptor,
 ) -> None:
     at = _coordinates(tensor, batch, head, row, col, rows_left)
-    compat.tma_load(tensor.tma.descriptor, at, barrier, _as_block(tensor, buffer))
+    compat.tma_load(tensor.tma.descriptor, at, barrier, tiles.as_block(tensor.tma, buffer))
 
 
 @gluon.jit
@@ -114,4 +108,4 @@ def store(
     buffer.store(rounded)
     hopper.fence_async_shared()
     at = _coordinates(tensor, batch, head, row, col, rows_left)
-    compat.tma_store(tensor.tma.descriptor, at, _as_block(tensor, buffer))
+    compat.tma_store(tensor.tma.descriptor, at, tiles.as_block(tensor.tma, buffer))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 import triton
 
 from estoc.arch import Machine, Target, triton_version
@@ -44,11 +43,7 @@ class Blackwell:
         if triton_version() < OLDEST_TRITON:
             needed = ".".join(map(str, OLDEST_TRITON))
             return f"the Blackwell kernels need Triton {needed} or later, and this is {triton.__version__}"
-        if problem.a.dtype not in (torch.float16, torch.bfloat16):
-            return f"the Blackwell kernels multiply float16 and bfloat16, not {problem.a.dtype}"
-        if problem.out.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            return f"the Blackwell kernels do not write {problem.out.dtype}"
-        return "TMA cannot describe an empty K" if problem.k == 0 else None
+        return mapped.refusal(problem, "the Blackwell kernels")
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         # Nothing promises that MMAs of different shapes round alike.

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from estoc.arch import Machine, Target
 from estoc.device import team
 from estoc.gemm import epilogue, fixup, mapped, output, scheduler
@@ -42,11 +40,7 @@ class Hopper:
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("wgmma"):
             return f"the Hopper kernels need wgmma, which sm_90a has and {target} lacks"
-        if problem.a.dtype not in (torch.float16, torch.bfloat16):
-            return f"the Hopper kernels multiply float16 and bfloat16, not {problem.a.dtype}"
-        if problem.out.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            return f"the Hopper kernels do not write {problem.out.dtype}"
-        return "TMA cannot describe an empty K" if problem.k == 0 else None
+        return mapped.refusal(problem, "the Hopper kernels")
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         entries = _MENU + (_WIDE_MENU if problem.n >= _WIDE else _NARROW_MENU)

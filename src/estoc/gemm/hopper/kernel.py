@@ -141,7 +141,7 @@ def _consume(
     """Multiply this consumer's share of the block's work, and write it out."""
     role: gl.constexpr = consumer % mainloop.sharers
     takes_turns: gl.constexpr = mainloop.consumers > mainloop.sharers
-    layout: gl.constexpr = _accumulator_layout(output.chunk_cols)
+    layout: gl.constexpr = tiles.wgmma_sums(output.chunk_cols)
     if output.by_tma:
         ptx.prefetch_map(output.matrix.tma.symbol)
     teams.join(mainloop.team)
@@ -161,14 +161,9 @@ def _consume(
     ptx.retire()
 
 
-@gluon.constexpr_function
-def _accumulator_layout(cols: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, 16])
-
-
 @gluon.jit
 def _zeros(rows: gl.constexpr, cols: gl.constexpr) -> gl.tensor:
-    return gl.zeros([rows, cols], gl.float32, _accumulator_layout(cols))
+    return gl.zeros([rows, cols], gl.float32, tiles.wgmma_sums(cols))
 
 
 @gluon.jit
@@ -202,6 +197,6 @@ def _multiply(
     chunks: gl.tuple = ()
     for piece in gl.static_range(pieces):
         done = hopper.warpgroup_mma_wait(0, (sums[piece],))
-        chunks += tiles.column_chunks(done, chunk_cols, _accumulator_layout(chunk_cols))
+        chunks += tiles.column_chunks(done, chunk_cols, tiles.wgmma_sums(chunk_cols))
     teams.release(mainloop.team, ring.channel, first + steps - 1)
     return chunks
