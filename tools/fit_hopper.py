@@ -19,7 +19,6 @@ import typer
 import estoc
 from estoc import arch
 from estoc.bench import gemm, shapes, timing
-from estoc.gemm import align
 from estoc.gemm.builder import Choice
 from estoc.gemm.hopper import estimate
 from estoc.gemm.plan import Plan
@@ -124,7 +123,7 @@ def fit(paths: list[Path]) -> None:
         best = min(time for _, time in timed)
         for choice, time in timed:
             loads.append(estimate.load_of(choice.config, choice.problem, choice.partition, MACHINE))
-            copying = align.microseconds(choice.problem, [source for source, _ in choice.copies], MACHINE)
+            copying = sum(each.microseconds(MACHINE) for each in choice.passes)
             # Candidates near the best count most.
             rows.append(
                 (number, time, copying, 1 / (1 + (np.log(time / best) / 0.2) ** 2), WEIGHTS.get(name, 1))

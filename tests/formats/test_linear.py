@@ -104,7 +104,9 @@ def test_what_has_no_kernel_is_refused(site):
         "float32 times a quantised weight": lambda: estoc.linear(x.float(), weight),
         "x is Quantized": lambda: estoc.linear(weight, weight),
         "b is Quantized": lambda: estoc.matmul(x, weight),
-        "hopper kernels do not read.*backend='portable'": lambda: estoc.linear(x, weight, backend="hopper"),
+        "hopper kernels do not multiply.*backend='portable'": lambda: estoc.linear(
+            x, weight, backend="hopper"
+        ),
         "swap=False": lambda: estoc.linear(x, weight, swap=True),
     }.items():
         with pytest.raises(UnsupportedError, match=message):

@@ -140,7 +140,7 @@ def test_the_preferred_cluster_falls_back(problem, cluster):
         ({"tile": (256, 256, 64), "stages": 7}, "at most 6 stages"),
         ({"backend": "blackwell", "schedule": "pingpong"}, "no pingpong"),
         ({"backend": "blackwell", "target": "sm_120a"}, "tcgen05"),
-        ({"backend": "blackwell", "dtype": torch.float32}, "float16 and bfloat16"),
+        ({"backend": "blackwell", "dtype": torch.float32}, "do not multiply float32"),
     ],
     ids=str,
 )

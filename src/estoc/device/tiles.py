@@ -38,6 +38,11 @@ def wgmma_sums(cols: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
+def wgmma_zeros(rows: gl.constexpr, cols: gl.constexpr) -> gl.tensor:
+    return gl.zeros([rows, cols], gl.float32, wgmma_sums(cols))
+
+
+@gluon.jit
 def as_block(tma: Tma, buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """A tile's buffer in the shape of a tensor map's block, as TMA wants it."""
     descriptor = tma.descriptor

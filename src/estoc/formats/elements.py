@@ -58,6 +58,8 @@ E2M3 = Element("e2m3", 2, 3, 7.5)
 E3M2 = Element("e3m2", 3, 2, 28)
 E2M1 = Element("e2m1", 2, 1, 6)
 INT8 = Element("int8", 0, 7, 127)
+BY_DTYPE = {torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2, torch.int8: INT8}
+DTYPES = {element: dtype for dtype, element in BY_DTYPE.items()}
 
 
 def biased_exponent(values: Tensor) -> Tensor:
@@ -67,9 +69,8 @@ def biased_exponent(values: Tensor) -> Tensor:
 @functools.cache
 def _values(element: Element, device: torch.device) -> Tensor:
     """What each code stands for."""
-    native = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
-    if element in native:
-        return torch.arange(256, dtype=torch.uint8, device="cpu").view(native[element]).float().to(device)
+    if element in DTYPES:
+        return torch.arange(256, dtype=torch.uint8, device="cpu").view(DTYPES[element]).float().to(device)
     steps = 1 << element.mantissa_bits
     sizes = [
         math.ldexp(mantissa / steps + bool(exponent), max(exponent, 1) - element.bias)

@@ -1,7 +1,7 @@
 """Copy operands whose lines do not start on 16 bytes into ones that do. One launch copies both."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -13,6 +13,7 @@ from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.gemm import strided
 from estoc.gemm.partition import cdiv
 from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.reading import Reading, free_slot
 from estoc.runtime.launch import Int, Launch
 
 _LINES = gl.constexpr(16)
@@ -33,6 +34,38 @@ class Copy(NamedTuple):
     extent: Extent
 
 
+@dataclass(frozen=True)
+class Align:
+    problem: Problem
+    pairs: tuple[tuple[Matrix, Matrix], ...]
+
+    def microseconds(self, machine: Machine) -> float:
+        """The copy runs at the memory's speed, writes included."""
+        size = sum(self.problem.bytes_of(source) for source, _ in self.pairs)
+        return 0.7 + 2 * size / (machine.target.chip.gbytes_per_s * 900)
+
+    def launch(self, target: Target) -> Launch:
+        copies = [_copy(self.problem, _as_lines(source), _as_lines(copy)) for source, copy in self.pairs]
+        blocks = sum(copy.extent.blocks.value for copy in copies)
+        dependent = target.has("pdl")
+        # A lone copy is passed twice, so that one kernel serves both cases.
+        return Launch(align_operands, (copies[0], copies[-1], dependent), target, blocks, dependent=dependent)
+
+    def __str__(self) -> str:
+        return "an aligned copy of " + " and ".join("ab"[source.slot] for source, _ in self.pairs)
+
+
+def reading(problem: Problem, readable: Callable[[Matrix], bool]) -> Reading:
+    """Copy each operand that is not `readable` as it lies."""
+    operands, pairs = [problem.a, problem.b], []
+    for side, source in enumerate((problem.a, problem.b)):
+        if not readable(source):
+            operands[side] = aligned(problem, source, free_slot(problem) + side)
+            pairs.append((source, operands[side]))
+    passes = (Align(problem, tuple(pairs)),) if pairs else ()
+    return Reading(replace(problem, a=operands[0], b=operands[1]), passes)
+
+
 def aligned(problem: Problem, matrix: Matrix, slot: int) -> Matrix:
     """The copy of `matrix`: the same order, with its lines padded by zeros to whole vectors."""
     lines = _as_lines(matrix)
@@ -41,26 +74,14 @@ def aligned(problem: Problem, matrix: Matrix, slot: int) -> Matrix:
     pitch = cdiv(length, 8 * matrix.vector) * 8 * matrix.vector if length > 8 * matrix.vector else length
     outer, inner = problem.copies(matrix)
     batch_strides = (inner * count * pitch if outer > 1 else 0, count * pitch if inner > 1 else 0)
-    copy = Matrix(slot, matrix.dtype, (count, length), (pitch, 1), batch_strides)
+    copy = Matrix(
+        slot, matrix.dtype, (count, length), (pitch, 1), batch_strides, True, matrix.encoding, matrix.metadata
+    )
     return copy if matrix.fast_axis else copy.transposed()
 
 
 def _as_lines(matrix: Matrix) -> Matrix:
     return matrix if matrix.fast_axis else matrix.transposed()
-
-
-def microseconds(problem: Problem, sources: Sequence[Matrix], machine: Machine) -> float:
-    """The copy runs at the memory's speed, writes included."""
-    size = sum(map(problem.bytes_of, sources))
-    return 0.7 + 2 * size / (machine.target.chip.gbytes_per_s * 900) if sources else 0
-
-
-def launch(problem: Problem, pairs: Sequence[tuple[Matrix, Matrix]], target: Target) -> Launch:
-    copies = [_copy(problem, _as_lines(source), _as_lines(copy)) for source, copy in pairs]
-    blocks = sum(copy.extent.blocks.value for copy in copies)
-    dependent = target.has("pdl")
-    # A lone copy is passed twice, so that one kernel serves both cases.
-    return Launch(align_operands, (copies[0], copies[-1], dependent), target, blocks, dependent=dependent)
 
 
 def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:

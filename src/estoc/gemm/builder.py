@@ -1,45 +1,49 @@
 """Choose a kernel for a problem: list what is legal, price each candidate, take the cheapest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.gemm import align, partition
-from estoc.gemm.blackwell.backend import Blackwell
+from estoc.gemm import partition
+from estoc.gemm.blackwell import backend as blackwell
 from estoc.gemm.config import Backend, Config
-from estoc.gemm.hopper.backend import Hopper
-from estoc.gemm.options import Options
+from estoc.gemm.hopper import mainloops as hopper
+from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.partition import Grid, Partition
-from estoc.gemm.portable.backend import Portable
+from estoc.gemm.portable import backend as portable
 from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
+from estoc.gemm.reading import Pass
 from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
 
 _PROMISING = 1.5  # a tile's time, over the best tile's
 
-# In order of preference. The last serves every target.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Blackwell(), Portable())}
+# No two of one name serve the same kind of product.
+_MAINLOOPS: tuple[Backend, ...] = (*hopper.MAINLOOPS, *blackwell.MAINLOOPS, *portable.MAINLOOPS)
 
 
 @dataclass(frozen=True)
 class Choice:
     config: Config
-    problem: Problem  # as the kernel sees it: swapped if need be, and reading the copies
-    copies: tuple[tuple[Matrix, Matrix], ...]  # each operand that is copied first, with its copy
+    problem: Problem  # as the kernel sees it: swapped if need be, and reading the passes' temporaries
+    passes: tuple[Pass, ...]
     partition: Partition
     microseconds: float
     unsplit: bool = False  # although splitting was asked for
+    backend: Backend = field(kw_only=True, compare=False)
+
+    @property
+    def copies(self) -> list[tuple[Matrix, Matrix]]:
+        return [pair for each in self.passes for pair in each.pairs]
 
     def launch(self, target: Target, deterministic: bool = True) -> Launch:
-        backend = BACKENDS[self.config.backend]
-        return backend.launch(self.config, self.problem, self.partition, target, deterministic)
+        return self.backend.launch(self.config, self.problem, self.partition, target, deterministic)
 
     def __str__(self) -> str:
-        copied = " and ".join("ab"[source.slot] for source, _ in self.copies)
-        return f"{self.config}; {self.partition}" + (f"; after an aligned copy of {copied}" if copied else "")
+        return f"{self.config}; {self.partition}" + "".join(f"; after {each}" for each in self.passes)
 
 
 def choose(problem: Problem, machine: Machine, options: Options) -> Choice:
@@ -57,21 +61,23 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     ):
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
+    problem = replace(problem, precision=options.precision, fast_accum=options.fast_accum)
     backend = pick_backend(problem, machine, options)
     decomposition = "data_parallel" if options.batch_invariant else options.decomposition
     splits = options.splits if decomposition != "stream_k" else None
     wants_split = splits > 1 if splits else decomposition in ("split_k", "stream_k")
-    readings = list(_readings(backend, problem))
+    reading = backend.reading(problem)
+    problem, passing = reading.problem, sum(each.microseconds(machine) for each in reading.passes)
+    frames = (problem, problem.swapped())
     preferred = _preferred_configs(backend, problem, machine, options)
 
     def priced(config: Config) -> Iterator[Choice]:
-        for copies, frames in readings:
-            seen = frames[config.swap]
-            copying = align.microseconds(problem, [source for source, _ in copies], machine)
-            grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
-            for shares in partition.candidates(grid, resident, decomposition, splits):
-                time = copying + backend.microseconds(config, seen, shares, machine)
-                yield Choice(config, seen, copies, shares, time, wants_split and not shares.split_tiles)
+        seen = frames[config.swap]
+        grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
+        for shares in partition.candidates(grid, resident, decomposition, splits):
+            time = passing + backend.microseconds(config, seen, shares, machine)
+            unsplit = wants_split and not shares.split_tiles
+            yield Choice(config, seen, reading.passes, shares, time, unsplit, backend=backend)
 
     # Planning delays a shape's first call, so only promising tiles are priced in every cluster.
     families: dict[tuple[Any, ...], list[Config]] = {}
@@ -90,49 +96,33 @@ def hold(backend: str, machine: Machine) -> str | None:
     return verdicts.hold(f"gemm/{backend}", machine)
 
 
-def refusal(backend: Backend, problem: Problem, target: Target) -> str | None:
-    if problem.encoding and not isinstance(backend, Portable):
-        return f"the {backend.name} kernels do not read quantised weights"
-    return backend.refusal(problem, target)
+def mainloops(problem: Problem) -> dict[str, Backend]:
+    return {backend.name: backend for backend in _MAINLOOPS if problem.kind in backend.kinds}
+
+
+def refusal(name: str, problem: Problem, target: Target) -> str | None:
+    if backend := mainloops(problem).get(name):
+        return backend.refusal(problem, target)
+    return f"the {name} kernels do not multiply {problem.a.type_name} by {problem.b.type_name}"
 
 
 def pick_backend(problem: Problem, machine: Machine, options: Options) -> Backend:
-    if problem.encoding and options.swap:
-        raise UnsupportedError("a product with a quantised weight cannot be swapped", "swap=False")
-    if problem.encoding and problem.a.dtype.itemsize != 2:
-        rule = f"there is no GPU kernel for {problem.a.dtype} times a quantised weight"
-        raise UnsupportedError(rule, "float16 or bfloat16 activations")
-    refusals = {name: refusal(backend, problem, machine.target) for name, backend in BACKENDS.items()}
+    backends = mainloops(problem)
+    refusals = {name: refusal(name, problem, machine.target) for name in BACKENDS}
     able = [name for name, reason in refusals.items() if not reason]
     if not able:
         raise UnsupportedError(str(refusals["portable"]), "float16, bfloat16 or float32 tensors")
     if options.backend and options.backend not in able:
         raise UnsupportedError(str(refusals[options.backend]), f"backend={able[0]!r}")
-    scheduled = [name for name in able if options.schedule in BACKENDS[name].schedules()]
+    scheduled = [name for name in able if options.schedule in backends[name].schedules()]
     if options.backend:
-        return BACKENDS[options.backend]
+        return backends[options.backend]
     free = [name for name in scheduled or able if not hold(name, machine)]
     if not free:
         name = scheduled[0]
         rule = f"only the {name} kernel has that schedule, and {hold(name, machine)}"
         raise UnsupportedError(rule, f"backend={name!r}")
-    return BACKENDS[free[0]]
-
-
-def _readings(
-    backend: Backend, problem: Problem
-) -> Iterator[tuple[tuple[tuple[Matrix, Matrix], ...], tuple[Problem, Problem]]]:
-    """Each way to get at the operands: the copies, and the problem that reads them, plain and swapped."""
-    b_reads = (False,) if problem.encoding else backend.reads(problem.b)  # a quantised weight is never copied
-    for wanted in product(backend.reads(problem.a), b_reads):
-        operands, copies = [problem.a, problem.b], []
-        for side, copied in enumerate(wanted):
-            if copied:
-                source = operands[side]
-                operands[side] = align.aligned(problem, source, problem.copy_slot + side)
-                copies.append((source, operands[side]))
-        seen = replace(problem, a=operands[0], b=operands[1])
-        yield tuple(copies), (seen, seen.swapped())
+    return backends[free[0]]
 
 
 def _preferred_configs(
@@ -167,7 +157,8 @@ def _configs(backend: Backend, problem: Problem, target: Target, options: Option
     shape = {name: value for name, value in fixed.items() if name != "stages"}
     wanted = [config for config in menu if replace(config, **shape) == config]
     if not wanted:
-        starts = [replace(config, swap=False) for config in menu]
+        swap = all(config.swap for config in menu)  # some mainloops work in no other frame
+        starts = [replace(config, swap=swap) for config in menu]
         wanted = [_deepest(backend, replace(start, **shape), frames, target) for start in starts]
     wanted = list(dict.fromkeys(replace(config, **fixed) for config in wanted))
     rules = [backend.broken_rule(config, frames[config.swap], target) for config in wanted]
@@ -194,10 +185,12 @@ def _nearest(
     tiles = dict.fromkeys([wanted.tile, *(config.tile for config in menu)])
     clusters = dict.fromkeys([wanted.cluster, *(config.cluster for config in menu)])
     trials = [
-        replace(wanted, tile=tile, schedule=schedule, cluster=cluster)
+        replace(wanted, tile=tile, schedule=schedule, cluster=cluster, swap=swap)
+        for swap in (wanted.swap, not wanted.swap)
         for tile, schedule, cluster in product(tiles, backend.schedules(), clusters)
     ]
     trials = [_deepest(backend, trial, frames, target) for trial in trials]
     best = min((c for c in trials if not backend.broken_rule(c, frames[c.swap], target)), key=distance)
     stages = min(best.stages, max(2, wanted.stages)) if best.tile == wanted.tile else best.stages
-    return f"tile={best.tile}, cluster={best.cluster}, stages={stages}, schedule={best.schedule!r}"
+    swap = f", swap={best.swap}" if best.swap != wanted.swap else ""
+    return f"tile={best.tile}, cluster={best.cluster}, stages={stages}, schedule={best.schedule!r}{swap}"

@@ -6,7 +6,8 @@ from typing import Any, Literal, Protocol
 
 from estoc.arch import Machine, Target
 from estoc.gemm.partition import Partition
-from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.problem import Kind, Problem
+from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Launch
 
 KernelSchedule = Literal["cooperative", "pingpong", "multistage", "one_sm", "two_sm"]
@@ -42,7 +43,7 @@ class Config:
 
     def stage_bytes(self, problem: Problem) -> int:
         m, n, k = self.tile
-        return (m + n) * k * problem.a.dtype.itemsize // self.sms
+        return (m * problem.a.line_bytes(k) + n * problem.b.line_bytes(k)) // self.sms
 
     def stages_rule(self, most: int, target: Target) -> str | None:
         if self.stages < 2:
@@ -65,11 +66,14 @@ class Backend(Protocol):
 
     name: str
 
+    @property
+    def kinds(self) -> tuple[Kind, ...]: ...
+
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """The rule that keeps every kernel of this backend from the problem."""
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterable[Config]:
-        """The few configurations that the cost model chooses among, for the problem as the caller gave it."""
+        """The few configurations that the cost model chooses among, for the reading's problem, unswapped."""
 
     def schedules(self) -> tuple[KernelSchedule, ...]: ...
 
@@ -78,8 +82,7 @@ class Backend(Protocol):
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int: ...
 
-    def reads(self, operand: Matrix) -> tuple[bool, ...]:
-        """The ways to read an operand: True through an aligned copy, False in place."""
+    def reading(self, problem: Problem) -> Reading: ...
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         """How many blocks to keep on the GPU at once."""

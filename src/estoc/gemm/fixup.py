@@ -21,6 +21,7 @@ import triton.language as tl
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import scheduler, strided
 from estoc.gemm.partition import Partition
+from estoc.gemm.problem import Problem
 from estoc.runtime.launch import Int, Pointer
 
 ARRIVAL = tl.constexpr(1 << 16)
@@ -43,12 +44,9 @@ class Fixup(NamedTuple):
 
 
 def argument(
-    partition: Partition, slot: int, shape: tuple[int, int], deterministic: bool, registers: int
+    partition: Partition, problem: Problem, shape: tuple[int, int], deterministic: bool, registers: int
 ) -> Fixup:
-    """The workspace is tensors `slot` and `slot + 1`, and each role holds sums of `shape`.
-
-    Each thread may keep `registers` loads in flight.
-    """
+    """Each role holds sums of `shape`, and each thread may keep `registers` loads in flight."""
     rows, cols = shape
     roles = partition.grid.tile_m * partition.grid.tile_n // (rows * cols)
     slice_cols = max(8, triton.next_power_of_2(cols) // 8)
@@ -61,7 +59,8 @@ def argument(
         2 if deterministic else never,
         not partition.aligned,
     )
-    workspace = (Pointer(slot, torch.float32), Pointer(slot + 1, torch.int32))
+    slot = problem.workspace_slot
+    workspace = (Pointer(slot, problem.sum_dtype), Pointer(slot + 1, torch.int32))
     return Fixup(*workspace, *(Int(int(n)) for n in numbers), rows, cols, roles, slice_cols, depth)  # type: ignore[call-arg]
 
 

@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 from estoc.errors import ArgumentError
 from estoc.gemm.config import KernelSchedule
-from estoc.gemm.problem import Decomposition
+from estoc.gemm.problem import Decomposition, Precision
 
-BACKENDS = ("hopper", "blackwell", "portable")
+BACKENDS = ("hopper", "blackwell", "portable")  # in order of preference
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Options:
     splits: int | None = None
     deterministic: bool = True
     batch_invariant: bool = False
+    precision: Precision | None = None
+    fast_accum: bool = False
     backend: str | None = None
     tile: tuple[int, int, int] | None = None
     cluster: tuple[int, int] | None = None
@@ -38,6 +40,8 @@ class Options:
         self._one_of("decomposition", *get_args(Decomposition))
         self._one_of("deterministic", True, False)
         self._one_of("batch_invariant", True, False)
+        self._one_of("precision", None, *get_args(Precision))
+        self._one_of("fast_accum", True, False)
         self._one_of("backend", None, *BACKENDS)
         self._one_of("schedule", None, *get_args(KernelSchedule))
         self._one_of("swap", None, True, False)

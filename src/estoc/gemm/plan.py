@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from estoc.gemm import align
 from estoc.gemm.builder import Choice
 from estoc.runtime.executor import Executor
 from estoc.runtime.memory import allocator
@@ -19,25 +18,24 @@ class Plan:
         self._slot = problem.workspace_slot
         self._counters = executor.counters
         partials = choice.partition.workspace_bytes // 4
-        self._partials = allocator([partials], [1], torch.float32, device) if partials else None
-        self._copies = [
+        self._partials = allocator([partials], [1], problem.sum_dtype, device) if partials else None
+        self._temporaries = [
             (copy.slot, allocator([problem.span(copy)], [1], copy.dtype, device)) for _, copy in choice.copies
         ]
-        self._align = (
-            executor.prepare(align.launch(problem, choice.copies, target)) if choice.copies else None
-        )
+        self._spare = max([problem.copy_slot, *(slot + 1 for slot, _ in self._temporaries)]) - self._slot
+        self._passes = [executor.prepare(each.launch(target)) for each in choice.passes]
         self._multiply = executor.prepare(choice.launch(target, deterministic))
 
     def __call__(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
-        """`tensors` are a, b, out and the addends; `floats` are alpha and the addends' scales."""
+        """`tensors` are a, b, out, the addends and the extras; `floats` are alpha and the addends' scales."""
         # Slots that this plan does not use hold the output, which the kernel never reaches through them.
-        out = tensors[2]
-        slots: list[Any] = [*tensors[: self._slot], out, out, out, out]
+        slots: list[Any] = [*tensors[: self._slot], *[tensors[2]] * self._spare]
         if self._partials:
             slots[self._slot] = self._partials()
             slots[self._slot + 1] = self._counters()
-        if self._align:
-            for slot, allocate in self._copies:
+        if self._passes:
+            for slot, allocate in self._temporaries:
                 slots[slot] = allocate()
-            self._align(slots, ())
+            for run in self._passes:
+                run(slots, ())
         self._multiply(slots, floats)

@@ -11,6 +11,21 @@ ALIGNMENT = 16  # bytes: what TMA and vector loads need
 MAX_EXTENT = 2**31 - 1024  # indices are int32, with room for the last tile
 
 
+# Each kind of product has its own mainloops: 16-bit floats; float32; a 16-bit operand times a quantised
+# one; two operands of 8 bits or fewer; one operand 2:4 sparse.
+Kind = Literal["dense", "fp32", "weight_only", "narrow", "sparse"]
+Precision = Literal["bf16x9", "bf16x6", "bf16x3", "tf32"]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How to read an operand whose scales change along K. Elements under 8 bits are packed in uint8."""
+
+    format: Format
+    scales: "Matrix"  # one for each block; float32, or else their bytes
+    k: int
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A batch of strided matrices. Axes of size one have stride zero."""
@@ -21,6 +36,23 @@ class Matrix:
     strides: tuple[int, int]
     batch_strides: tuple[int, int] = (0, 0)
     base_aligned: bool = True
+    encoding: Encoding | None = None
+    metadata: "Matrix | None" = None  # of a sparse operand, whose own elements are the kept half
+
+    @property
+    def depth(self) -> int:
+        """An operand's K."""
+        return self.encoding.k if self.encoding else self.shape[1] * (2 if self.metadata else 1)
+
+    def line_bytes(self, depth: int) -> int:
+        """What `depth` of K takes in one row of an operand, without scales or metadata."""
+        bits = self.encoding.format.element.bits if self.encoding else 8 * self.dtype.itemsize
+        return depth * bits // (16 if self.metadata else 8)
+
+    @property
+    def type_name(self) -> str:
+        name = str(self.encoding.format if self.encoding else self.dtype).removeprefix("torch.")
+        return f"sparse {name}" if self.metadata else name
 
     @property
     def vector(self) -> int:
@@ -60,18 +92,16 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """How to read an operand whose matrix holds the bytes of quantised rows."""
+class Factor:
+    """A scale that does not change along K: float32, broadcast to the output's shape."""
 
-    format: Format
-    block_scales: Matrix  # unused if the format's scales do not change along K
-    row_scales: Matrix  # N x 1: the scales that do not, or the global scale. Unused if there are neither
-    divides: bool  # by the row scales
+    matrix: Matrix
+    divides: bool = False
 
 
 @dataclass(frozen=True)
 class Problem:
-    """out = alpha * a @ b.T + the sum of each addend times its scale.
+    """out = alpha * factors * (a @ b.T) + the sum of each addend times its scale.
 
     Both operands are held as [rows, K], so swapping them is symmetric. The call's floats are alpha and
     then the addends' scales.
@@ -82,7 +112,24 @@ class Problem:
     out: Matrix
     addends: tuple[Matrix, ...] = ()
     batch: tuple[int, int] = (1, 1)
-    encoding: Encoding | None = None  # of b. Its two tensors of scales follow the addends
+    factors: tuple[Factor, ...] = ()
+    extras: int = 0  # tensors after the addends: scales and metadata
+    precision: Precision | None = None  # of float32 operands
+    fast_accum: bool = False  # FP8 sums stay in the tensor cores
+
+    @property
+    def kind(self) -> Kind:
+        if self.a.metadata or self.b.metadata:
+            return "sparse"
+        narrow = [side.dtype.itemsize == 1 for side in (self.a, self.b)]
+        if any(narrow):
+            return "narrow" if all(narrow) else "weight_only"
+        return "fp32" if self.a.dtype == torch.float32 else "dense"
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        exact = not any(side.dtype.is_floating_point or side.encoding for side in (self.a, self.b))
+        return torch.int32 if exact else torch.float32
 
     @property
     def m(self) -> int:
@@ -94,7 +141,7 @@ class Problem:
 
     @property
     def k(self) -> int:
-        return self.a.shape[1]
+        return min(self.a.depth, self.b.depth)  # a copy may be padded with zeros
 
     @property
     def batches(self) -> int:
@@ -102,8 +149,8 @@ class Problem:
 
     @property
     def workspace_slot(self) -> int:
-        """After the call's tensors come the partial sums and their counters, then the copies of a and b."""
-        return 3 + len(self.addends) + (2 if self.encoding else 0)
+        """After the call's tensors come the partial sums and their counters, then temporaries."""
+        return 3 + len(self.addends) + self.extras
 
     @property
     def copy_slot(self) -> int:
@@ -126,14 +173,14 @@ class Problem:
     def swapped(self) -> "Problem":
         """The same product, computed as its transpose."""
         addends = tuple(addend.transposed() for addend in self.addends)
-        return Problem(self.b, self.a, self.out.transposed(), addends, self.batch)
+        factors = tuple(replace(factor, matrix=factor.matrix.transposed()) for factor in self.factors)
+        return replace(self, a=self.b, b=self.a, out=self.out.transposed(), addends=addends, factors=factors)
 
     def __str__(self) -> str:
         batch = f"{self.batches} x " if self.batches > 1 else ""
         layout = "NT"[self.a.fast_axis] + "TN"[self.b.fast_axis]
-        types = " -> ".join(str(side.dtype).removeprefix("torch.") for side in (self.a, self.out))
-        weights = f", {self.encoding.format} weights" if self.encoding else ""
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {types}{weights}"
+        operands = " x ".join(dict.fromkeys(side.type_name for side in (self.a, self.b)))
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {operands} -> {self.out.type_name}"
 
 
 Decomposition = Literal["heuristic", "data_parallel", "split_k", "stream_k"]

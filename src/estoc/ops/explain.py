@@ -11,7 +11,7 @@ from estoc import arch as archs
 from estoc.arch import Machine, Target
 from estoc.formats.quantized import Quantized
 from estoc.gemm import builder
-from estoc.gemm.options import Options
+from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
 from estoc.ops import attention_explain, lowering, products, quantized
 from estoc.runtime import executor
@@ -31,9 +31,9 @@ class Explanation:
         choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
         chosen = choices[0].config.backend
         refusals = {
-            name: builder.refusal(backend, problem, machine.target)
+            name: builder.refusal(name, problem, machine.target)
             or f"{builder.hold(name, machine) or 'it can run here'}; ask for backend={name!r}"
-            for name, backend in builder.BACKENDS.items()
+            for name in BACKENDS
             if name != chosen
         }
         return Explanation(problem, machine, choices, refusals)
@@ -51,10 +51,7 @@ class Explanation:
             f"  predicted time: {best.microseconds:.1f} us",
             f"  workspace: {best.partition.workspace_bytes / 2**20:.2f} MiB",
         ]
-        lines += [
-            f"  copied first, to align its lines to 16 bytes: {'ab'[source.slot]}"
-            for source, _ in best.copies
-        ]
+        lines += [f"  first: {each}" for each in best.passes]
         if len(self.choices) > 1:
             lines.append(f"Passed over, of {len(self.choices)} candidates:")
             lines += [

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from estoc.errors import ArgumentError
 from estoc.formats.catalog import Format
+from estoc.formats.elements import DTYPES
 from estoc.formats.quantized import Quantized, as_rows
 from estoc.gemm.options import Options
-from estoc.gemm.problem import ALIGNMENT, Encoding, Matrix, Problem
+from estoc.gemm.problem import ALIGNMENT, Encoding, Factor, Matrix, Problem
 from estoc.ops import call, lowering
 from estoc.ops.lowering import Form
 from estoc.runtime import executor
@@ -62,17 +63,20 @@ def stand_in(x: Tensor, weight: Quantized) -> Tensor:
 def encode(problem: Problem, weight: Quantized) -> Problem:
     """`problem`, which was lowered with the stand-in, reading the weight itself."""
     slot = 3 + len(problem.addends)
-    scales = _matrix(slot, as_rows(weight.scales))
-    by_row = weight.scales if weight.global_scale is None else weight.global_scale
-    step = by_row.stride(0) if by_row.dim() else 0
-    row_scales = Matrix(slot + 1, torch.float32, (problem.n, 1), (step, 0), base_aligned=False)
-    encoding = Encoding(weight.format, scales, row_scales, weight.global_divides)
-    return replace(problem, b=_matrix(1, weight.data), encoding=encoding)
+    format = weight.format
+    b, factors = _matrix(1, weight.data, DTYPES.get(format.element, torch.uint8)), []
+    if format.block[1]:
+        dtype = torch.uint8 if weight.scales.element_size() == 1 else torch.float32
+        b = replace(b, encoding=Encoding(format, _matrix(slot, weight.scales, dtype), weight.shape[-1]))
+    if (by_row := weight.global_scale if format.block[1] else weight.scales) is not None:
+        steps = (0, by_row.stride(0) if by_row.dim() and problem.n > 1 else 0)
+        matrix = Matrix(slot + 1, torch.float32, problem.out.shape, steps, base_aligned=False)
+        factors.append(Factor(matrix, weight.global_divides))
+    return replace(problem, b=b, factors=tuple(factors), extras=2)
 
 
-def _matrix(slot: int, tensor: Tensor) -> Matrix:
+def _matrix(slot: int, tensor: Tensor, dtype: torch.dtype) -> Matrix:
     (rows, cols), (down, across) = tensor.shape, tensor.stride()
-    dtype = torch.uint8 if tensor.element_size() == 1 else tensor.dtype  # sm_80 has no fp8 types
     strides = (down if rows > 1 else 0, across if cols > 1 else 0)
     return Matrix(slot, dtype, (rows, cols), strides, base_aligned=tensor.data_ptr() % ALIGNMENT == 0)
 

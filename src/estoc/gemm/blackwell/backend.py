@@ -7,13 +7,14 @@ import triton
 
 from estoc.arch import Machine, Target, triton_version
 from estoc.device.divide import divisor
-from estoc.gemm import epilogue, fixup, mapped, output, scheduler
+from estoc.gemm import align, epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.blackwell import geometry
 from estoc.gemm.blackwell.estimate import estimate
 from estoc.gemm.blackwell.kernel import Mainloop, blackwell_gemm
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition
-from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.problem import Kind, Problem
+from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Launch
 
 # In 3.8 a releasing atomic does not wait for the other blocks of the cluster, so the fix-up would race.
@@ -36,6 +37,7 @@ _MENU = (
 
 class Blackwell:
     name = "blackwell"
+    kinds: tuple[Kind, ...] = ("dense",)
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("tcgen05"):
@@ -78,8 +80,8 @@ class Blackwell:
         )
         return min(_MOST_STAGES, (shared_bytes - _BOOKKEEPING_BYTES - staging) // config.stage_bytes(problem))
 
-    def reads(self, operand: Matrix) -> tuple[bool, ...]:
-        return (not operand.mappable,)
+    def reading(self, problem: Problem) -> Reading:
+        return align.reading(problem, lambda operand: operand.mappable)
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         # A cluster must lie within one group of some 18 SMs, so those above a pair leave a few unused.
@@ -114,7 +116,7 @@ class Blackwell:
         # To the fix-up, each strip of columns is a role. A strip takes so many registers that no more blocks
         # fit on an SM than its tensor memory can serve.
         strip = (blocks * _LANES, geometry.strip_cols(n, problem))
-        adding = fixup.argument(partition, problem.workspace_slot, strip, deterministic, 64 * blocks)
+        adding = fixup.argument(partition, problem, strip, deterministic, 64 * blocks)
         args = (mainloop, writing, schedule, adding, epilogue.argument(problem))
         return Launch(blackwell_gemm, args, target, programs, dependent=True, cluster=blocks)
 
@@ -125,3 +127,6 @@ def _chunk_cols(config: Config, problem: Problem) -> int:
 
 def _buffers(config: Config, problem: Problem) -> int:
     return min(2, config.tile[1] // _chunk_cols(config, problem))
+
+
+MAINLOOPS = (Blackwell(),)

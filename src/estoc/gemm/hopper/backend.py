@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.device import team
-from estoc.gemm import epilogue, fixup, mapped, output, scheduler
+from estoc.gemm import align, epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.hopper import estimate, geometry
-from estoc.gemm.hopper.kernel import Mainloop, hopper_gemm
+from estoc.gemm.hopper import direct, estimate, geometry
+from estoc.gemm.hopper.kernel import hopper_gemm
+from estoc.gemm.hopper.ring import Feed, Mainloop
 from estoc.gemm.partition import Partition
-from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.problem import Kind, Matrix, Problem
+from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Int, Launch
 
 _MOST_SUMS = 128 * 128  # in one warpgroup's registers
@@ -35,7 +38,10 @@ _UNLESS_COPIED = (((64, 128, 64), "light"),)  # the copy's kernel takes its plac
 
 
 class Hopper:
+    """16-bit floats. Other formats override the feeds, the MMA step and the rules that they change."""
+
     name = "hopper"
+    kinds: tuple[Kind, ...] = ("dense",)
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("wgmma"):
@@ -45,7 +51,7 @@ class Hopper:
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         entries = _MENU + (_WIDE_MENU if problem.n >= _WIDE else _NARROW_MENU)
         frames = (problem, problem.swapped())
-        for tile, kind in entries + (_UNLESS_COPIED if problem.b.mappable else ()):
+        for tile, kind in entries + (_UNLESS_COPIED if problem.b.slot < problem.copy_slot else ()):
             config = Config(
                 self.name, tile, 2, "pingpong" if kind == "pingpong" else "cooperative", kind == "swap"
             )
@@ -53,7 +59,7 @@ class Hopper:
                 continue  # these are for a handful of rows
             seen = frames[config.swap]
             room = geometry.LIGHT_BYTES if kind == "light" else target.chip.shared_bytes
-            stages = geometry.most_stages(config, seen, room)
+            stages = self.most_stages(config, seen, room)
             for down, across in _CLUSTERS:
                 # Every block of a cluster should have a part of the output.
                 if seen.m > (down - 1) * tile[0] and seen.n > (across - 1) * tile[1] and tile[1] >= 8 * down:
@@ -82,10 +88,10 @@ class Hopper:
         return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        return geometry.most_stages(config, problem, shared_bytes)
+        return geometry.most_stages(config, problem, shared_bytes, self.stage_bytes(config, problem))
 
-    def reads(self, operand: Matrix) -> tuple[bool, ...]:
-        return (not operand.mappable,)
+    def reading(self, problem: Problem) -> Reading:
+        return align.reading(problem, lambda operand: operand.mappable)
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         # A cluster lies within one GPC, and GPCs differ in size from chip to chip. Larger ones strand SMs.
@@ -95,31 +101,45 @@ class Hopper:
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
         return estimate.microseconds(estimate.load_of(config, problem, partition, machine), estimate.RATES)
 
+    def stage_bytes(self, config: Config, problem: Problem) -> int:
+        return config.stage_bytes(problem)
+
+    def registers(self, config: Config, problem: Problem) -> tuple[int, int]:
+        return geometry.registers(config)
+
+    def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
+        k = config.tile[2]
+        return a_feeds(config, problem, problem.a, k), b_feeds(config, problem, problem.b, k)
+
+    def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
+        """The MMA step, and its own arguments."""
+        return direct.multiply, ()
+
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         _, n, k = config.tile
         rows, chunk_cols = geometry.rows(config), geometry.chunk_cols(config, problem)
-        at_entry, in_consumers = geometry.registers(config)
+        at_entry, in_consumers = self.registers(config, problem)
+        (a, b), (multiply, format) = self.feeds(config, problem), self.step(config, problem)
         mainloop = Mainloop(
-            a=mapped.argument(problem, problem.a, (rows, k), parts=config.cluster[1]),
-            b=tuple(
-                mapped.argument(problem, problem.b, (width, k), parts=config.cluster[0])
-                for width in geometry.widths(n)
-            ),
+            a=a,
+            b=b,
             team=team.argument(*config.cluster),
+            format=format,
+            multiply=multiply,
             rows=rows,
             cols=n,
             widths=geometry.widths(n),
             tile_k=k,
             stages=config.stages,
-            stage_bytes=config.stage_bytes(problem),
+            stage_bytes=self.stage_bytes(config, problem),
             consumers=geometry.consumers(config),
             sharers=geometry.sharers(config),
             registers=in_consumers,
         )
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
-        adding = fixup.argument(partition, problem.workspace_slot, (rows, n), deterministic, registers=128)
+        adding = fixup.argument(partition, problem, (rows, n), deterministic, registers=128)
         adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
         args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
         return Launch(
@@ -131,3 +151,14 @@ class Hopper:
             dependent=True,
             team=config.blocks,
         )
+
+
+def a_feeds(config: Config, problem: Problem, matrix: Matrix, depth: int) -> tuple[Feed, ...]:
+    tile = (geometry.rows(config), depth)
+    return (Feed(mapped.argument(problem, matrix, tile, parts=config.cluster[1]), 0, depth),)
+
+
+def b_feeds(config: Config, problem: Problem, matrix: Matrix, depth: int) -> tuple[Feed, ...]:
+    widths = geometry.widths(config.tile[1])
+    maps = [mapped.argument(problem, matrix, (width, depth), parts=config.cluster[0]) for width in widths]
+    return tuple(Feed(each, sum(widths[:index]), depth) for index, each in enumerate(maps))

@@ -45,12 +45,13 @@ def buffers(config: Config, problem: Problem) -> int:
     return min(2, _STAGING_BYTES // chunk, config.tile[1] // chunk_cols(config, problem))
 
 
-def most_stages(config: Config, problem: Problem, shared_bytes: int) -> int:
+def most_stages(config: Config, problem: Problem, shared_bytes: int, stage_bytes: int) -> int:
     """As many as fit beside the epilogue's buffers."""
     chunk = rows(config) * chunk_cols(config, problem) * problem.out.dtype.itemsize
     room = shared_bytes - _BOOKKEEPING_BYTES - consumers(config) * buffers(config, problem) * chunk
-    return min(_MOST_STAGES, room // config.stage_bytes(problem))
+    return min(_MOST_STAGES, room // stage_bytes)
 
 
 def is_light(config: Config, problem: Problem) -> bool:
-    return registers(config)[0] == 128 and config.stages <= most_stages(config, problem, LIGHT_BYTES)
+    most = most_stages(config, problem, LIGHT_BYTES, config.stage_bytes(problem))
+    return registers(config)[0] == 128 and config.stages <= most

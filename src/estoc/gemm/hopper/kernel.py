@@ -1,15 +1,11 @@
 """The Hopper kernel: one warp feeds a ring by TMA, and one or two warpgroups multiply from it.
 
 Cooperative consumers each take half the rows of a tile. Ping-pong consumers take whole tiles in turn, so
-that one's epilogue runs under the other's mainloop. Gluon's tensors are powers of two, so a tile 192 wide
-is a tuple of column pieces, 128 and 64, each with its own map, ring and accumulator.
+that one's epilogue runs under the other's mainloop. A format brings its feeds and its MMA step.
 """
-
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from estoc.device import channel, compat, ptx, tiles
@@ -18,28 +14,7 @@ from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import mapped, scheduler
 from estoc.gemm import output as outputs
-
-
-class Mainloop(NamedTuple):
-    a: mapped.Mapped  # one consumer's rows
-    b: tuple[mapped.Mapped, ...]
-    team: teams.Team
-    rows: Any  # for each consumer
-    cols: Any
-    widths: Any
-    tile_k: Any
-    stages: Any
-    stage_bytes: Any
-    consumers: Any
-    sharers: Any  # consumers that work on the same tile
-    registers: Any  # for each consumer thread
-
-
-class Ring(NamedTuple):
-    a: Any
-    b: Any
-    channel: teams.Channel
-    turns: Any
+from estoc.gemm.hopper.ring import Mainloop, Ring
 
 
 @gluon.jit
@@ -50,14 +25,10 @@ def hopper_gemm(
     fixup: fixups.Fixup,
     epilogue: epilogues.Epilogue,
 ) -> None:
-    ptx.prefetch_map(mainloop.a.tma.symbol)
-    b: gl.tuple = ()
-    for piece in gl.static_range(len(mainloop.b)):
-        ptx.prefetch_map(mainloop.b[piece].tma.symbol)
-        b += (mapped.allocate(mainloop.b[piece], mainloop.stages),)
-    a = mapped.allocate(mainloop.a, mainloop.stages * mainloop.sharers)
-    addresses = (compat.shared_address(a), [compat.shared_address(buffers) for buffers in b])
-    turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a
+    a = _allocate(mainloop.a, mainloop.stages * mainloop.sharers)
+    b = _allocate(mainloop.b, mainloop.stages)
+    addresses = ([compat.shared_address(each) for each in a], [compat.shared_address(each) for each in b])
+    turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a[0]
     ring = Ring(a, b, teams.allocate(mainloop.stages, mainloop.sharers), turns)
 
     # The producer goes on in the warps that start the kernel, since everything waits for its first load.
@@ -86,6 +57,31 @@ def hopper_gemm(
 
 
 @gluon.jit
+def _allocate(feeds: gl.tuple, count: gl.constexpr) -> gl.tuple:
+    buffers: gl.tuple = ()
+    for index in gl.static_range(len(feeds)):
+        ptx.prefetch_map(feeds[index].matrix.tma.symbol)
+        buffers += (mapped.allocate(feeds[index].matrix, count),)
+    return buffers
+
+
+@gluon.jit
+def _load(
+    feeds: gl.tuple,
+    batch: gl.tuple,
+    row: gl.tensor,
+    k: gl.tensor,
+    full: gl.tensor,
+    addresses: gl.tuple,
+    slot: gl.tensor,
+    turn: teams.Turn,
+) -> None:
+    for index in gl.static_range(len(feeds)):
+        top, left = row + feeds[index].offset, k * feeds[index].depth
+        mapped.load_for_team(feeds[index].matrix, batch, top, left, full, addresses[index], slot, turn)
+
+
+@gluon.jit
 def _own_work(
     mainloop: Mainloop, schedule: scheduler.Schedule, index: gl.tensor, role: gl.constexpr
 ) -> scheduler.Work:
@@ -108,19 +104,11 @@ def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring, addre
             ptx.wait_for_previous_kernel()
             for k in range(work.k_begin, work.k_end):
                 full = teams.acquire(ring.channel, step, mainloop.stage_bytes)
-                stage, depth = channel.stage(ring.channel.barriers, step), k * mainloop.tile_k
+                stage = channel.stage(ring.channel.barriers, step)
                 for role in gl.static_range(mainloop.sharers):
                     row, slot = work.row + role * mainloop.rows, stage * mainloop.sharers + role
-                    mapped.load_for_team(
-                        mainloop.a, work.batch, row, depth, full, addresses[0], slot, along_row
-                    )
-                col = work.col
-                for piece in gl.static_range(len(mainloop.b)):
-                    b = addresses[1][piece]
-                    mapped.load_for_team(
-                        mainloop.b[piece], work.batch, col, depth, full, b, stage, along_column
-                    )
-                    col += mainloop.widths[piece]
+                    _load(mainloop.a, work.batch, row, k, full, addresses[0], slot, along_row)
+                _load(mainloop.b, work.batch, work.col, k, full, addresses[1], stage, along_column)
                 step += 1
         ptx.let_next_kernel_start()
         teams.leave(mainloop.team, ring.channel, step)
@@ -153,50 +141,9 @@ def _consume(
             ptx.wait_for_previous_kernel()
             if takes_turns:
                 mbarrier.wait(ring.turns.index(consumer), (index // 2 + 1 - consumer) & 1)
-            chunks = _multiply(mainloop, ring, step, work.k_end - work.k_begin, consumer, output.chunk_cols)
+            chunks = mainloop.multiply(mainloop, ring, work, step, consumer, output.chunk_cols)
             outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, member)
         step += work.k_end - work.k_begin
     if output.by_tma:
         tma.store_wait(0)
     ptx.retire()
-
-
-@gluon.jit
-def _zeros(rows: gl.constexpr, cols: gl.constexpr) -> gl.tensor:
-    return gl.zeros([rows, cols], gl.float32, tiles.wgmma_sums(cols))
-
-
-@gluon.jit
-def _multiply(
-    mainloop: Mainloop,
-    ring: Ring,
-    first: gl.tensor,
-    steps: gl.tensor,
-    consumer: gl.constexpr,
-    chunk_cols: gl.constexpr,
-) -> gl.tuple:
-    """The sums over `steps` stages of the ring, as column chunks. One step's MMAs stay in flight."""
-    pieces: gl.constexpr = len(mainloop.b)
-    sums: gl.tuple = ()
-    for piece in gl.static_range(pieces):
-        sums += (hopper.warpgroup_mma_init(_zeros(mainloop.rows, mainloop.widths[piece])),)
-    for step in range(first, first + steps):
-        channel.wait(ring.channel.barriers, step)
-        stage = channel.stage(ring.channel.barriers, step)
-        a = ring.a.index(stage * mainloop.sharers + consumer % mainloop.sharers)
-        a = mapped.view(a, mainloop.a.transposed)
-        issued: gl.tuple = ()
-        for piece in gl.static_range(pieces):
-            b = mapped.view(ring.b[piece].index(stage), not mainloop.b[piece].transposed)
-            issued += (hopper.warpgroup_mma(a, b, sums[piece], is_async=True),)
-        sums = issued
-        hopper.warpgroup_mma_wait(pieces, sums)
-        teams.release(mainloop.team, ring.channel, step - 1, step > first)
-    if mainloop.consumers > mainloop.sharers:
-        mbarrier.arrive(ring.turns.index(1 - consumer))
-    chunks: gl.tuple = ()
-    for piece in gl.static_range(pieces):
-        done = hopper.warpgroup_mma_wait(0, (sums[piece],))
-        chunks += tiles.column_chunks(done, chunk_cols, tiles.wgmma_sums(chunk_cols))
-    teams.release(mainloop.team, ring.channel, first + steps - 1)
-    return chunks

@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 from estoc.arch import Machine, Target
-from estoc.gemm import epilogue, fixup, scheduler, strided
+from estoc.gemm import align, epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.portable import decoding
 from estoc.gemm.portable.kernel import Mainloop, portable_gemm
-from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.problem import Kind, Problem
+from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Launch
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -23,11 +24,14 @@ _BOOKKEEPING_BYTES = 1024
 
 class Portable:
     name = "portable"
+    kinds: tuple[Kind, ...] = ("dense", "fp32", "weight_only")
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         for name, matrix in (("operands", problem.a), ("output", problem.out)):
             if matrix.dtype not in _TYPES:
                 return f"there is no GPU kernel for {matrix.dtype} {name}"
+        if problem.kind == "weight_only" and problem.a.dtype.itemsize != 2:
+            return f"there is no GPU kernel for {problem.a.dtype} times a quantised weight"
         return None
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
@@ -45,6 +49,8 @@ class Portable:
     def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
         if config.schedule not in self.schedules():
             return f"the portable kernel has no {config.schedule} schedule"
+        if config.swap and problem.kind == "weight_only":
+            return "a product with a quantised weight cannot be swapped"
         if config.cluster != (1, 1):
             return "the portable kernel does not use clusters"
         if any(side not in (16, 32, 64, 128, 256) for side in config.tile):
@@ -55,11 +61,12 @@ class Portable:
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
         # Decoded weights may pass through shared memory on their way to the tensor cores.
-        decoded = 2 * config.tile[1] * config.tile[2] if problem.encoding else 0
+        decoded = 2 * config.tile[1] * config.tile[2] if problem.kind == "weight_only" else 0
         return (shared_bytes - _BOOKKEEPING_BYTES - decoded) // config.stage_bytes(problem)
 
-    def reads(self, operand: Matrix) -> tuple[bool, ...]:
-        return (False,) if operand.vectorised or 0 in operand.shape else (True,)
+    def reading(self, problem: Problem) -> Reading:
+        # A quantised weight is never copied.
+        return align.reading(problem, lambda x: x.vectorised or 0 in x.shape or x.dtype.itemsize == 1)
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         by_memory = machine.target.chip.shared_bytes // (config.stages * config.stage_bytes(problem) + 1024)
@@ -85,12 +92,12 @@ class Portable:
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         dependent = target.has("pdl")
-        encoding = problem.encoding
-        b = decoding.argument(problem.b, encoding) if encoding else strided.argument(problem.b.transposed())
+        encoded = problem.kind == "weight_only"
+        b = decoding.argument(problem.b) if encoded else strided.argument(problem.b.transposed())
         args = (
-            Mainloop(strided.argument(problem.a), b, bool(encoding), config.tile[2], dependent),
+            Mainloop(strided.argument(problem.a), b, encoded, config.tile[2], dependent),
             scheduler.argument(partition),
-            fixup.argument(partition, problem.workspace_slot, config.tile[:2], deterministic, registers=32),
+            fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
             epilogue.argument(problem),
         )
         return Launch(
@@ -100,3 +107,6 @@ class Portable:
 
 def _warps(config: Config) -> int:
     return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4
+
+
+MAINLOOPS = (Portable(),)

@@ -4,41 +4,40 @@ Every element type fits float16 and bfloat16 exactly, and so does an NVFP4 eleme
 Other scales would be rounded there, or out of range, so they multiply the float32 sums instead.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from estoc.formats.elements import BY_DTYPE
 from estoc.gemm import scheduler, strided
-from estoc.gemm.problem import Encoding, Matrix
+from estoc.gemm.problem import Matrix
 
 
 class Encoded(NamedTuple):
     data: strided.Strided  # N x bytes
     block_scales: strided.Strided
-    row_scales: strided.Strided
     exponent_bits: Any  # none in an integer
     mantissa_bits: Any
     block_rows: Any
     block_cols: Any  # zero if there are no block scales
     scales_weights: Any  # whether the block scales, which are then e4m3, go into the weights
-    has_row_scales: Any
-    divides: Any
 
 
-def argument(data: Matrix, encoding: Encoding) -> Encoded:
-    format = encoding.format
+def argument(weight: Matrix) -> Encoded:
+    encoding = weight.encoding
+    element = encoding.format.element if encoding else BY_DTYPE[weight.dtype]
+    data = strided.argument(replace(weight, dtype=torch.uint8))  # sm_80 has no fp8 types
     return Encoded(
-        data=strided.argument(data),
-        block_scales=strided.argument(encoding.block_scales, vectors=False),
-        row_scales=strided.argument(encoding.row_scales, vectors=False),
-        exponent_bits=format.element.exponent_bits,
-        mantissa_bits=format.element.mantissa_bits,
-        block_rows=format.block[0],
-        block_cols=format.block[1],
-        scales_weights=format.has_global_scale,
-        has_row_scales=format.has_global_scale or not format.block[1],
-        divides=encoding.divides,
+        data=data,
+        block_scales=strided.argument(encoding.scales, vectors=False) if encoding else data,
+        exponent_bits=element.exponent_bits,
+        mantissa_bits=element.mantissa_bits,
+        block_rows=encoding.format.block[0] if encoding else 0,
+        block_cols=encoding.format.block[1] if encoding else 0,
+        scales_weights=bool(encoding and encoding.format.has_global_scale),
     )
 
 
@@ -73,18 +72,6 @@ def step(
             sums = tl.fma(tl.dot(x, weights), scales, sums)
         else:
             sums = tl.dot(x, weights, sums)
-    return sums
-
-
-@triton.jit
-def finish(b: Encoded, work: scheduler.Work, cols: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Apply the scales that do not change along K. The parts of a split tile can then simply be added."""
-    if b.has_row_scales:
-        scales = _column_of(b.row_scales, work, work.col + cols, work.col * 0)
-        if b.divides:
-            sums = tl.div_rn(sums, tl.where(work.col + cols < b.row_scales.rows, scales, 1.0))
-        else:
-            sums *= scales
     return sums
 
 

@@ -56,6 +56,4 @@ def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: t
             a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
             b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
             sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
-    if mainloop.encoded:
-        sums = decoding.finish(mainloop.b, work, cols, sums)
     return sums

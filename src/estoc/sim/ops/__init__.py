@@ -1,5 +1,7 @@
 """The models of the operations that kernels call. Importing a module registers its models."""
 
-from estoc.sim.ops import clc, control, mbarrier, memory, mma, ptx, tcgen05, team, tiles, tma
+import importlib
+import pkgutil
 
-__all__ = ["clc", "control", "mbarrier", "memory", "mma", "ptx", "tcgen05", "team", "tiles", "tma"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,81 @@
+"""The ring of stages between the Hopper kernel's producer and a format's MMA step.
+
+A stage holds one tile of each feed. Feeds of `a` have a tile for each consumer that shares the work, and
+feeds of `b` have one for all. Gluon's tensors are powers of two, so a tile 192 wide has two feeds of `b`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from estoc.device import channel
+from estoc.device import team as teams
+from estoc.gemm import mapped
+
+
+class Feed(NamedTuple):
+    matrix: mapped.Mapped
+    offset: Any  # of its first row in the tile
+    depth: Any  # its columns in one K step
+
+
+class Mainloop(NamedTuple):
+    a: tuple[Feed, ...]
+    b: tuple[Feed, ...]
+    team: teams.Team
+    format: Any  # whatever else `multiply` needs
+    multiply: Any  # (mainloop, ring, work, first step, consumer, chunk_cols) -> the sums, as column chunks
+    rows: Any  # for each consumer
+    cols: Any
+    widths: Any
+    tile_k: Any
+    stages: Any
+    stage_bytes: Any
+    consumers: Any
+    sharers: Any  # consumers that work on the same tile
+    registers: Any  # for each consumer thread
+
+
+class Ring(NamedTuple):
+    a: Any
+    b: Any
+    channel: teams.Channel
+    turns: Any
+
+
+@gluon.jit
+def wait(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """The stage of this step, once it is full."""
+    channel.wait(ring.channel.barriers, step)
+    return channel.stage(ring.channel.barriers, step)
+
+
+@gluon.jit
+def a_tile(
+    mainloop: Mainloop, ring: Ring, feed: gl.constexpr, stage: gl.tensor, consumer: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """As rows x K."""
+    buffer = ring.a[feed].index(stage * mainloop.sharers + consumer % mainloop.sharers)
+    return mapped.view(buffer, mainloop.a[feed].matrix.transposed)
+
+
+@gluon.jit
+def b_tile(
+    mainloop: Mainloop, ring: Ring, feed: gl.constexpr, stage: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """As K x columns."""
+    return mapped.view(ring.b[feed].index(stage), not mainloop.b[feed].matrix.transposed)
+
+
+@gluon.jit
+def release(mainloop: Mainloop, ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
+    teams.release(mainloop.team, ring.channel, step, pred)
+
+
+@gluon.jit
+def pass_turn(mainloop: Mainloop, ring: Ring, consumer: gl.constexpr) -> None:
+    """A tile's last MMA has been issued, so in ping-pong the other consumer may start."""
+    if mainloop.consumers > mainloop.sharers:
+        mbarrier.arrive(ring.turns.index(1 - consumer))
