@@ -171,6 +171,12 @@ class Shared:
         return TileType(self.dtype, self.shape, self.layout)
 
     @functools.cached_property
+    def fast_axis(self) -> int:
+        """The axis along which a tile is contiguous on the GPU."""
+        last = int(np.argmin(self.bits.strides[-2:]))
+        return self.rank - 2 + (last ^ getattr(self.layout, "transposed", False))
+
+    @functools.cached_property
     def region(self) -> Region:
         start = self.bits.ctypes.data - self.allocation.address
         return _region(start, self.bits.shape, self.bits.strides, self.format.size)

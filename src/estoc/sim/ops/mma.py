@@ -7,7 +7,7 @@ import numpy as np
 import triton.language as tl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from estoc.sim.formats import FP32, INT32, Format, format_of
+from estoc.sim.formats import FP16, FP32, FP64, INT32, Format, format_of
 from estoc.sim.ordering import UNFINISHED, Access
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
@@ -24,10 +24,31 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (strips @ right.astype(np.float64, order="C")[..., None, :, :]).reshape(*batch, rows, -1)
 
 
+def check_types(a: Format, b: Format, result: Format) -> None:
+    if a is not b and not (a.size == b.size == 1 and a.is_float == b.is_float):
+        raise SimulationError("invalid", f"cannot multiply {a} by {b}")
+    if not a.is_float and not a.dtype == b.dtype == tl.int8:
+        message = f"Triton's MMAs take all integers for int8, so they cannot multiply {a} by {b}"
+        raise SimulationError("invalid", message)
+    if result not in ((FP16, FP32, FP64) if a.is_float else (INT32,)):
+        raise SimulationError("invalid", f"products of {a} cannot be summed in {result}")
+
+
+def check_depth(a: Tensor | Shared) -> None:
+    if a.shape[1] * a.format.size % 32:
+        raise SimulationError("invalid", f"an MMA takes 32 bytes of K, not {a.shape[1]} of {a.format}")
+
+
+def check_contiguous_in_k(a: Tensor | Shared, b: Shared) -> None:
+    for name, operand, axis in (("A", a, 1), ("B", b, 0)):
+        if isinstance(operand, Shared) and operand.fast_axis != axis:
+            message = f"this MMA cannot transpose {operand.format}, so {name} must be contiguous in K"
+            raise SimulationError("invalid", message)
+
+
 def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision: str | None) -> Tensor:
     """Sums in FP64 and rounds after every 64 of K, so that neither the tile nor the host's BLAS matters."""
-    if a.format is not b.format and not (a.format.size == b.format.size == 1):
-        raise SimulationError("invalid", f"cannot multiply {a.format} by {b.format}")
+    check_types(a.format, b.format, result)
     left, right = a.data, b.data
     # Six products of bfloat16 thirds leave out less than float32's own rounding.
     if a.format is FP32 and precision not in ("ieee", "bf16x6"):
@@ -108,6 +129,11 @@ def warpgroup_mma(
     role.require("wgmma")
     if role.warps % 4:
         raise SimulationError("invalid", f"a warpgroup MMA takes a multiple of 4 warps, not {role.warps}")
+    check_depth(a)
+    if b.format.size != 2:
+        check_contiguous_in_k(a, b)
+    if b.format is FP32 and precision not in (None, "tf32"):
+        raise SimulationError("invalid", f"a warpgroup MMA reads float32 as tf32, not as {precision!r}")
     mma = role.start("MMA")
     role.in_flight["MMA"].append(mma)
     addend = acc.value if isinstance(acc, Accumulator) else acc

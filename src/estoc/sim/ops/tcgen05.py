@@ -8,7 +8,7 @@ import numpy as np
 from triton.experimental.gluon.language.nvidia import blackwell
 
 from estoc.sim.ops.mbarrier import barrier_at
-from estoc.sim.ops.mma import multiply
+from estoc.sim.ops.mma import check_contiguous_in_k, check_depth, multiply
 from estoc.sim.ordering import Access, Clock
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import Role, current_role
@@ -115,6 +115,9 @@ def tcgen05_mma(
         return
     pair = role.block.alike(int(role.block.paired))
     _check_shapes(a, b, acc, len(pair))
+    check_depth(a)
+    if b.format.size == 4:  # the hardware can transpose tf32, but only in a swizzle that Triton lacks
+        check_contiguous_in_k(a, b)
     role.mmas += 1
     mma = Access("MMA", role.name, role.tensor_core, role.mmas, asynchronous=True)
 
