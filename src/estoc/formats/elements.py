@@ -17,10 +17,11 @@ class Element:
     exponent_bits: int
     mantissa_bits: int
     largest: float
+    signed: bool = True
 
     @property
     def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+        return self.signed + self.exponent_bits + self.mantissa_bits
 
     @property
     def bias(self) -> int:
@@ -58,6 +59,7 @@ E2M3 = Element("e2m3", 2, 3, 7.5)
 E3M2 = Element("e3m2", 3, 2, 28)
 E2M1 = Element("e2m1", 2, 1, 6)
 INT8 = Element("int8", 0, 7, 127)
+UINT8 = Element("uint8", 0, 8, 255, signed=False)  # only as a plain operand
 BY_DTYPE = {torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2, torch.int8: INT8}
 DTYPES = {element: dtype for dtype, element in BY_DTYPE.items()}
 
