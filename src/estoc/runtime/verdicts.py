@@ -12,15 +12,21 @@ import triton
 from estoc.arch import Machine
 from estoc.runtime import cache
 
-# Each family that has never run on its hardware, by its folder in the package.
-UNTRIED = ("gemm/blackwell",)
+# The folders of the package whose kernels have never run on their hardware. A family's name begins with its
+# folder, and each has a verdict of its own.
+UNTRIED = ("gemm/blackwell", "fmha/blackwell")
+
+
+def untried(family: str) -> bool:
+    return family.startswith(UNTRIED)
 
 
 def hold(family: str, machine: Machine) -> str | None:
     """Why `family` must be asked for by name on `machine`, or None if it may be chosen."""
-    if family not in UNTRIED or not machine.real or _path(family, machine).exists():
+    if not untried(family) or not machine.real or _path(family, machine).exists():
         return None
-    return f"`estoc check` has not yet found it right, and faster than the portable kernel, on {machine.name}"
+    found = f"found it right, and faster than the portable kernel, on {machine.name}"
+    return f"`estoc check {family}` has not yet {found}"
 
 
 def record(family: str, machine: Machine, approved: bool) -> None:
