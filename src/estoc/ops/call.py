@@ -1,55 +1,83 @@
 """One product's way from tensors to a launch. All that depends only on shapes and strides is done once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from estoc.errors import ArgumentError
 from estoc.gemm.options import Options
-from estoc.gemm.problem import Problem
-from estoc.ops import lowering, overlap
+from estoc.ops import dtypes, lowering, overlap, packed
 from estoc.ops.lowering import Form
+from estoc.ops.packed import PACKINGS, unpack
 from estoc.runtime import executor, memory
 
 _REMEMBERED = 2048
 _calls: dict[tuple[Any, ...], "Call"] = {}
 
-Compute = Callable[[Sequence[Tensor], Sequence[float]], None]
+# "tf32" or "ieee", whichever of PyTorch's interfaces set it. Its public getters refuse a mix of them.
+_float32_setting = torch._C._get_fp32_precision_getter
+_FLOAT32 = torch.float32
+
+Launch = Callable[[Sequence[Tensor], Sequence[float]], None]
 
 
 def run(
     form: Form,
-    inputs: tuple[Tensor, ...],
+    inputs: tuple[Any, ...],
     floats: tuple[float, ...],
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
-    kind: type["Call"] | None = None,
 ) -> Tensor:
     """`inputs` are the operands and then the addends; `floats` are alpha and then the addends' scales."""
     zeros = (floats[0] == 0, floats[-1] == 0 and len(floats) > 1)
     key: list[Any] = [form, out_dtype, zeros, executor.stand_in.get(), *options.items()]
+    tensors: list[Any] = []
+    extras: tuple[Tensor, ...] = ()
     try:
         for x in inputs if out is None else (*inputs, out):
-            key += (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
+            if (kind := type(x)) in PACKINGS:
+                look, x, others = unpack(x)
+                key.append(look)
+                extras += others
+            else:
+                key += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
+            tensors.append(x)
+        if tensors[0].dtype is _FLOAT32:
+            key.append(_float32_setting("cuda", "matmul"))
         call = _calls.get(found := tuple(key))
     except (AttributeError, RuntimeError, TypeError):
         call, found = None, ()  # an option is a list, or this is no plain tensor and Call will say so
     if call is None:
-        call = (kind or Call)(form, inputs, out, out_dtype, zeros, Options.read(options))
+        call = Call(form, inputs, out, out_dtype, zeros, options)
         if len(_calls) >= _REMEMBERED:
             for stale in list(_calls)[: _REMEMBERED // 4]:
                 _calls.pop(stale, None)
         if found and (out is None or out.shape == call.shape):
             _calls[found] = call
 
+    if call.exact:
+        dtypes.check_whole(floats)
     if out is None:
         out = call.allocate()
     else:
         call.accept(out, inputs)
-    call.compute((inputs[0], inputs[1], out, *inputs[2:]), floats)
+        del tensors[len(inputs) :]
+    if call.launch:
+        tensors.insert(2, out)
+        tensors += extras
+        call.launch(tensors, floats)
+    else:
+        call.fall_back(inputs, out, floats)
     return out
+
+
+def forget() -> None:
+    """Plan every product afresh."""
+    _calls.clear()
 
 
 class Call:
@@ -58,21 +86,29 @@ class Call:
     def __init__(
         self,
         form: Form,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Any],
         out: Tensor | None,
         out_dtype: torch.dtype | None,
         zeros: Sequence[bool],
-        options: Options,
+        options: dict[str, Any],
     ) -> None:
         self._form = form
         self.shape, self.dtype = lowering.check(form, inputs, out, out_dtype)
+        self._options = read_options(options, inputs)
         self.device = inputs[0].device
+        self.exact = self.dtype == torch.int32 and packed.dtype_of(inputs[0]) in dtypes.BYTES
         if out is None or out.shape != self.shape:
             out = torch.empty(self.shape, dtype=self.dtype, device="meta")
         overlap.check_distinct_elements(out)
         self.allocate = memory.allocator(self.shape, out.stride(), self.dtype, self.device)
-        self._spans = [overlap.byte_span(tensor) for tensor in (*inputs, out)]
-        self.compute = self._computation(inputs, out, zeros, options)
+        self._spans = [overlap.byte_span(packed.stand_in(tensor)) for tensor in (*inputs, out)]
+        self._runner = executor.for_device(self.device) if out.numel() else None
+        self.launch: Launch | None = None
+        if self._runner and (problem := lowering.lower(form, inputs, out, zeros)):
+            from estoc.gemm import builder, plan  # they import Triton, which `import estoc` should not
+
+            choice = builder.choose(problem, self._runner.machine, self._options)
+            self.launch = plan.Plan(choice, self._runner, self.device, self._options.deterministic)
 
     def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Make ready to write into the caller's `out`."""
@@ -83,50 +119,73 @@ class Call:
             overlap.check_apart(out, inputs, self._form.names, self._spans)
         torch.autograd.graph.increment_version(out)
 
-    def _computation(
-        self, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool], options: Options
-    ) -> Compute:
-        form, runner = self._form, executor.for_device(self.device)
-        if runner is None or out.numel() == 0:
-            return lambda tensors, floats: with_pytorch(form, tensors, floats)
-        problem = lowering.lower(form, inputs, out, zeros)
-        if problem is None:
-            return lambda tensors, floats: _with_copies(form, tensors, floats, options)
-        return self._plan(problem, runner, options)
-
-    def _plan(self, problem: Problem, runner: executor.Executor, options: Options) -> Compute:
-        from estoc.gemm import builder, plan  # these import Triton, which `import estoc` should not wait for
-
-        return plan.Plan(
-            builder.choose(problem, runner.machine, options), runner, self.device, options.deterministic
-        )
+    def fall_back(self, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
+        if self._runner:
+            _with_copies(self._form, inputs, out, floats, vars(self._options))
+        elif out.numel() and not out.is_meta:
+            with_pytorch(self._form, inputs, out, floats)
 
 
-def with_pytorch(form: Form, tensors: Sequence[Tensor], floats: Sequence[float]) -> None:
-    """For devices that have no kernel here. Like the kernels, it sums in float32 and rounds once."""
-    a, b, out, *addends = tensors
-    if out.numel() == 0:
-        return
-    lone = not addends and floats[0] == 1 and a.dtype == out.dtype
-    wide = torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() and not lone else a.dtype
-    left, right = lowering.as_matrices(form, a.to(wide), b.to(wide))
+def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
+    options = Options.read(given)
+    types = [packed.dtype_of(operand) for operand in inputs[:2]]
+    if types != [torch.float32] * 2:
+        if options.precision:
+            found = " and ".join(dict.fromkeys(map(lowering.type_name, inputs[:2])))
+            raise ArgumentError(f"precision={options.precision!r} is for float32 operands, not {found}")
+    elif options.precision is None and _float32_setting("cuda", "matmul") == "tf32":
+        return replace(options, precision="tf32")
+    return options
+
+
+def with_pytorch(form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
+    """For devices that have no kernel here. Like the kernels, it sums in float32 or exactly, and rounds once."""
+    a, b, *addends = inputs
+    first, second = packed.dtype_of(a), packed.dtype_of(b)
+    if first in dtypes.BYTES and second in dtypes.BYTES:
+        # float64 holds these sums exactly, and every device multiplies it.
+        wide, after = torch.float64, torch.float32 if out.is_floating_point() else torch.int64
+    elif torch.float64 in (first, second):
+        wide = after = torch.float64
+    else:
+        plain = first == second == out.dtype and first.itemsize > 1
+        lone = plain and not addends and floats[0] == 1
+        wide = after = first if lone or not out.is_floating_point() else torch.float32
+    left, right = lowering.as_matrices(form, packed.dense(a, wide), packed.dense(b, wide))
     if floats[0] == 0:
         left, right = left[..., :0], right[..., :0, :]
+    if out.dtype == torch.int32 and after == torch.int64:
+        floats = [int(value) for value in floats]
     with torch._C._DisableAutocast():  # the types are settled already
-        total = torch.matmul(left, right).reshape(out.shape) * floats[0]
+        total = torch.matmul(left, right).reshape(out.shape).to(after) * floats[0]
     for addend, scale in zip(addends, floats[1:], strict=True):
         if scale != 0:
-            total += addend.to(wide) * scale
+            total += addend.to(after) * scale
     out.copy_(total)
 
 
-def _with_copies(form: Form, tensors: Sequence[Tensor], floats: Sequence[float], options: Options) -> None:
-    """For what `lower` cannot describe: copy it into one plain batch."""
-    a, b, out, *addends = tensors
-    results = [lowering.like_matrices(tensor.expand(out.shape), a, b) for tensor in (out, *addends)]
-    operands = [side.expand(*results[0].shape[:-2], -1, -1) for side in lowering.as_matrices(form, a, b)]
-    flat = tuple(tensor.resolve_neg()[None].flatten(0, -3) for tensor in (*operands, *results[1:]))
-    out.copy_(run(_FLAT[len(addends)], flat, tuple(floats), None, out.dtype, vars(options)).view(out.shape))
+def _with_copies(
+    form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequence[float], options: dict[str, Any]
+) -> None:
+    """For what `lower` cannot describe: copy it into plain matrices, or into one plain batch of them."""
+    a, b, *addends = inputs
+    addends = [addend.resolve_neg().expand(out.shape) for addend in addends]
+    if form.transposed:
+        width = b.shape[:-1].numel()
+        operands = [_as_matrix(a), _as_matrix(b)]
+        addends = [addend.reshape(-1, width) for addend in addends]
+    else:
+        results = [lowering.like_matrices(tensor, a, b) for tensor in (out, *addends)]
+        sides = [side.expand(*results[0].shape[:-2], -1, -1) for side in lowering.as_matrices(form, a, b)]
+        operands = [side.resolve_neg()[None].flatten(0, -3) for side in sides]
+        addends = [addend[None].flatten(0, -3) for addend in results[1:]]
+        form = _BATCHED[len(addends)]
+    out.copy_(run(form, (*operands, *addends), tuple(floats), None, out.dtype, options).view(out.shape))
 
 
-_FLAT = [Form(("a", "b", "bias", "residual")[:count]) for count in (2, 3, 4)]
+def _as_matrix(operand: Any) -> Any:
+    packing = PACKINGS.get(type(operand))
+    return packing.flattened(operand) if packing else operand.resolve_neg()[None].flatten(0, -2)
+
+
+_BATCHED = [Form(("a", "b")), Form(("a", "b", "c"))]

@@ -9,11 +9,11 @@ import torch
 
 from estoc import arch as archs
 from estoc.arch import Machine, Target
-from estoc.formats.quantized import Quantized
 from estoc.gemm import builder
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
-from estoc.ops import attention_explain, lowering, products, quantized
+from estoc.ops import attention_explain, call, lowering, products
+from estoc.ops.packed import Operand
 from estoc.runtime import executor
 
 _RUNNERS_UP = 5
@@ -68,7 +68,7 @@ def explain(function: Callable[..., Any], *args: Any, arch: str | Target | None 
     if function not in EXPLAINERS:
         names = ", ".join(f"estoc.{known.__name__}" for known in EXPLAINERS)
         raise TypeError(f"function must be one of {names}, not {function!r}")
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Operand)]
     runner = executor.for_device(tensors[0].device) if tensors else None
     machine = runner.machine if runner else None
     if arch is not None and (machine is None or machine.target != archs.resolve(arch)):
@@ -87,10 +87,8 @@ def _explain_product(
         names, transposed=function is products.linear, matrices_only=function is products.addmm
     )
     inputs, out = [given[name] for name in names], given.get("out")
-    options = Options.read(given.get("options", {}))
-    if isinstance(weight := given.get("weight"), Quantized):
-        inputs[1] = quantized.stand_in(inputs[0], weight)
     shape, dtype = lowering.check(form, inputs, out, given.get("out_dtype"))
+    options = call.read_options(given.get("options", {}), inputs)
     if machine is None:
         return (
             "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
@@ -101,9 +99,7 @@ def _explain_product(
         out = torch.empty(shape, dtype=dtype, device="meta")
     problem = lowering.lower(form, inputs, out, (given.get("alpha") == 0, given.get("beta") == 0))
     if problem is None:
-        return "The tensors have over two batch axes or a lazy sign, so they are first copied."
-    if isinstance(weight, Quantized):
-        problem = quantized.encode(problem, weight)
+        return "The tensors have a lazy sign or batch axes that do not merge, so they are first copied."
     return Explanation.of(problem, machine, options)
 
 

@@ -11,11 +11,12 @@ from estoc.arch import Machine, Target
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.gemm import builder
 from estoc.gemm.config import Config
-from estoc.gemm.options import Options
-from estoc.gemm.problem import ALIGNMENT
-from estoc.ops import lowering, products, samples
+from estoc.gemm.problem import ALIGNMENT, Precision
+from estoc.ops import call, lowering, products, samples
 from estoc.runtime import cache, executor
 from estoc.runtime.compiler import Resources
+
+_FORM = lowering.Form(("a", "b"), transposed=True)
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,37 @@ class Kernel:
     config: Config
     ptx: str
     resources: Resources
-    dtype: torch.dtype
+    types: tuple[samples.Type, samples.Type]
     out_dtype: torch.dtype
     layout: str
 
-    def __call__(self, a: Tensor, b: Tensor, *, out: Tensor | None = None, **options: Any) -> Tensor:
-        """a @ b in this configuration, for any sizes. Another layout or alignment compiles its twin."""
-        if a.dtype != self.dtype:
-            raise ArgumentError(f"a is {a.dtype}, but this kernel was built for {self.dtype}")
-        if out is None and self.layout[2] == "N" and a.dim() == b.dim() == 2:
-            out = a.new_empty((b.shape[1], a.shape[0]), dtype=self.out_dtype).T
+    precision: Precision | None
+    fast_accum: bool
+
+    def __call__(self, a: Any, b: Any, *, out: Tensor | None = None, **options: Any) -> Tensor:
+        """a @ b in this configuration, for any sizes. Another layout or alignment compiles its twin.
+
+        A quantised or sparse b is N x K, as it is for `linear`.
+        """
+        for name, operand, wanted in zip("ab", (a, b), self.types, strict=True):
+            if (found := samples.type_of(operand)) != wanted:
+                raise ArgumentError(f"{name} is {found}, but this kernel was built for {wanted}")
+        form = products.MATMUL
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.itemsize == b.itemsize):
+            form, b = products.LINEAR, b.mT if isinstance(b, Tensor) and b.dim() > 1 else b
+        if out is None and self.layout[2] == "N" and len(a.shape) == len(b.shape) == 2:
+            n = b.shape[0 if form.transposed else 1]
+            out = torch.empty((n, a.shape[0]), dtype=self.out_dtype, device=a.device).T
         runner = executor.for_device(a.device)
-        if a.is_cuda and not (runner and runner.machine.target == self.target):
+        if a.device.type == "cuda" and not (runner and runner.machine.target == self.target):
             runner = executor.gpu(a.device.index, self.target)  # refuses a GPU that cannot run it
         if runner is None or runner.machine.target != self.target:
             rule = f"a {self.target} kernel cannot run on {a.device} tensors"
             raise UnsupportedError(rule, f"CUDA tensors, or `with estoc.simulate('{self.target}')`")
         with executor.using(a.device.type, runner):
-            return products.matmul(
-                a, b, out=out, out_dtype=self.out_dtype, **self.config.options(), **options
-            )
+            built = {"precision": self.precision, "fast_accum": self.fast_accum}
+            options = dict(**self.config.options(), **built | options)
+            return products.product(form, (a, b), (1,), out, self.out_dtype, options)
 
     def __repr__(self) -> str:
         return f"Kernel({self.target}: {self.config}; {self.resources})"
@@ -62,21 +74,24 @@ def build(
 ) -> Kernel:
     """Compose and compile a GEMM kernel for `arch`.
 
-    `choices` may fix `tile`, `cluster`, `stages`, `schedule`, `swap` and `backend`. The rest is chosen as
-    it would be for an M x N x K product of `shape`, whose lines start on multiples of `alignment` bytes.
+    `choices` are a product's options, such as `tile`, `cluster` or `precision`. The rest is chosen as it
+    would be for an M x N x K product of `shape`, whose lines start on multiples of `alignment` bytes.
     """
     target = archs.resolve(arch)
-    dtype = samples.read_dtype("a", a)
-    dtypes = (dtype, samples.read_dtype("b", b or dtype), samples.read_dtype("out", out or dtype))
-    if alignment < dtype.itemsize or alignment & (alignment - 1):
-        raise ArgumentError(f"alignment is in bytes, a power of two from {dtype.itemsize}, not {alignment}")
+    types = samples.read_type("a", a), samples.read_type("b", b or a)
+    dtype = samples.read_dtype("out", out or samples.default_result(*types))
+    least = max(getattr(each, "itemsize", 1) for each in types)
+    if alignment < least or alignment & (alignment - 1):
+        raise ArgumentError(f"alignment is in bytes, a power of two from {least}, not {alignment}")
     if len(shape) != 3 or min(shape) < 1:
         raise ArgumentError(f"shape must be M, N and K, each at least 1, not {shape}")
     layout = samples.read_layout(layout)
-    left, right, result = samples.product(shape, layout, dtypes, "meta", offset_bytes=alignment % ALIGNMENT)
-    lowering.check(products.MATMUL, (left, right), result, None)
-    problem = lowering.lower(products.MATMUL, (left, right), result, (False, False))
+    *operands, result = samples.layer(shape, layout, (*types, dtype), "meta", alignment % ALIGNMENT)
+    lowering.check(_FORM, operands, result, None)
+    problem = lowering.lower(_FORM, operands, result, (False, False))
     assert problem is not None  # it has no batch
-    choice = builder.choose(problem, Machine.typical(target), Options.read(choices))
+    options = call.read_options(choices, operands)
+    choice = builder.choose(problem, Machine.typical(target), options)
     binary = cache.binary_for(choice.launch(target))
-    return Kernel(target, choice.config, binary.ptx, binary.resources, dtype, dtypes[2], layout)
+    built = (types, dtype, layout, options.precision, options.fast_accum)
+    return Kernel(target, choice.config, binary.ptx, binary.resources, *built)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError, UnsupportedError
-from estoc.formats.quantized import Quantized
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from estoc.ops import dtypes, packed
+from estoc.ops.packed import PACKINGS
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,29 +23,36 @@ class Form:
 
 
 def check(
-    form: Form, inputs: Sequence[Tensor], out: Tensor | None, out_dtype: torch.dtype | None
+    form: Form, inputs: Sequence[Any], out: Tensor | None, out_dtype: torch.dtype | None
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """The output's shape and type, or an error that names the argument at fault."""
     named = dict(zip(form.names, inputs, strict=True)) | ({} if out is None else {"out": out})
     (first, a), (second, b), *_ = named.items()
     for name, tensor in named.items():
-        _check_plain(name, tensor)
+        if type(tensor) in PACKINGS and form.transposed and name in form.names[:2]:
+            for part in PACKINGS[type(tensor)].parts(tensor):
+                _check_plain(f"a part of {name}", part)
+        else:
+            _check_plain(name, tensor)
         if tensor.device != a.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but {first} is on {a.device}")
-    if a.dtype != b.dtype:
-        raise ArgumentError(f"{second} is {b.dtype}, but {first} is {a.dtype}")
+    types = packed.dtype_of(a), packed.dtype_of(b)
+    allowed = dtypes.results(*types, form.transposed, type(a) in PACKINGS or type(b) in PACKINGS)
+    if not allowed:
+        raise ArgumentError(f"{second} is {type_name(b)}, but {first} is {type_name(a)}")
 
-    dtype = out_dtype or (a.dtype if out is None else out.dtype)
-    if dtype != a.dtype and not (a.dtype in _FLOATS and dtype in _FLOATS):
-        name = "out_dtype" if out_dtype else "out"
-        raise ArgumentError(f"{name} is {dtype!r}, which a product of {a.dtype} cannot give")
+    dtype = out_dtype or (allowed[0] if out is None else out.dtype)
+    if dtype not in allowed:
+        name, operands = "out_dtype" if out_dtype else "out", dict.fromkeys(map(type_name, (a, b)))
+        raise ArgumentError(f"{name} is {dtype!r}, which a product of {' and '.join(operands)} cannot give")
     if out is not None and out.dtype != dtype:
         raise ArgumentError(f"out is {out.dtype}, but out_dtype is {dtype}")
 
-    shape = _product_shape(form, a, b)
+    shape = _product_shape(form, packed.stand_in(a), packed.stand_in(b))
     for name, addend in zip(form.names[2:], inputs[2:], strict=True):
-        if addend.dtype not in (a.dtype, dtype):
-            raise ArgumentError(f"{name} is {addend.dtype}, but {first} is {a.dtype} and the output {dtype}")
+        if addend.dtype not in dtypes.addends(*types, dtype):
+            given = f"{first} is {type_name(a)} and the output {dtype}"
+            raise ArgumentError(f"{name} is {addend.dtype}, but {given}")
         if _broadcast(addend.shape, shape) != shape:
             raise ArgumentError(
                 f"{name} has shape {tuple(addend.shape)}, which does not broadcast to {shape}"
@@ -53,6 +60,11 @@ def check(
     if out is not None and out.shape != shape and out.numel():
         raise ArgumentError(f"out has shape {tuple(out.shape)}, but the product has shape {shape}")
     return shape, dtype
+
+
+def type_name(operand: Any) -> str:
+    packing = PACKINGS.get(type(operand))
+    return f"{type(operand).__name__} {packing.spelling(operand)}" if packing else str(operand.dtype)
 
 
 def _product_shape(form: Form, a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -91,12 +103,13 @@ def like_matrices(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return result.unsqueeze(-2) if a.dim() == 1 else result
 
 
-def lower(form: Form, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[bool]) -> Problem | None:
+def lower(form: Form, inputs: Sequence[Any], out: Tensor, zeros: Sequence[bool]) -> Problem | None:
     """`zeros` says whether alpha and beta are zero.
 
     None if the kernels cannot read the tensors as they are: a batch of over two axes, or a lazy sign.
     """
-    a, b, *addends = inputs
+    a, b, *addends = map(packed.stand_in, inputs)
+    dtypes.check_for_kernels((a.dtype, b.dtype), out.dtype)
     # As in BLAS, such terms are not read, so a NaN there has no effect. Only addmm's one addend has a scale.
     addends = [] if any(zeros[1:]) else addends
     left, right = as_matrices(form, a, b)
@@ -125,7 +138,10 @@ def lower(form: Form, inputs: Sequence[Tensor], out: Tensor, zeros: Sequence[boo
         matrices.append(
             Matrix(slot, view.dtype, shape, steps, (outer_steps[slot], inner_steps[slot]), aligned)
         )
-    return Problem(matrices[0], matrices[1], matrices[2], tuple(matrices[3:]), (outer, inner))
+    plain = Problem(matrices[0], matrices[1], matrices[2], tuple(matrices[3:]), (outer, inner))
+    problem = packed.encode(plain, inputs[:2])
+    # Where only one operand is narrow, the kernels want it second.
+    return problem.swapped() if problem and a.dtype.itemsize < b.dtype.itemsize else problem
 
 
 def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
@@ -141,9 +157,9 @@ def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int
 
 def _check_plain(name: str, tensor: object) -> None:
     """Refuse anything whose values are not simply what lies at its address."""
-    if isinstance(tensor, Quantized):
-        rule = f"{name} is Quantized, which only the weight of estoc.linear may be"
-        raise UnsupportedError(rule, f"{name}.dequantize(dtype)")
+    if type(tensor) in PACKINGS:
+        rule = f"{name} is {type(tensor).__name__}, which only an operand of estoc.linear may be"
+        raise UnsupportedError(rule, f"estoc.linear(x, weight), or a dense {name}")
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from estoc.errors import ArgumentError
-from estoc.formats.quantized import Quantized
-from estoc.ops import call, lowering, quantized
+from estoc.ops import call, dtypes, lowering, packed
 from estoc.ops.lowering import Form
+from estoc.ops.packed import Operand
 
 MATMUL = Form(("a", "b"))
 _ADDMM = Form(("a", "b", "c"), matrices_only=True)
@@ -19,6 +19,7 @@ _LINEAR = {
     for bias in (False, True)
     for residual in (False, True)
 }
+LINEAR = _LINEAR[False, False]
 _ONES = {count: (1,) * (count - 1) for count in (2, 3, 4)}  # linear's floats, by its number of tensors
 
 
@@ -26,7 +27,7 @@ def matmul(
     a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:
     """a @ b, with torch.matmul's broadcasting. Sums are float32, and are rounded once to `out_dtype`."""
-    return _product(MATMUL, (a, b), (1,), out, out_dtype, options)
+    return product(MATMUL, (a, b), (1,), out, out_dtype, options)
 
 
 def addmm(
@@ -44,12 +45,12 @@ def addmm(
     for name, scale in (("alpha", alpha), ("beta", beta)):
         if not isinstance(scale, (float, int, Real)) and not (isinstance(scale, complex) and a.is_complex()):
             raise TypeError(f"{name} must be a real Python number, not {type(scale).__name__}")
-    return _product(_ADDMM, (a, b, c), (alpha, beta), out, out_dtype, options)
+    return product(_ADDMM, (a, b, c), (alpha, beta), out, out_dtype, options)
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor | Quantized,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     residual: Tensor | None = None,
@@ -61,36 +62,21 @@ def linear(
     if residual is not None:
         inputs += (residual,)
     form = _LINEAR[bias is not None, residual is not None]
-    if isinstance(weight, Quantized):
-        return _quantized_product(form, inputs, out_dtype, options)
-    return _product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
+    return product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
 
 
-def _quantized_product(
-    form: Form, inputs: tuple[Any, ...], out_dtype: torch.dtype | None, options: dict[str, Any]
-) -> Tensor:
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_quantized_product)(form, inputs, out_dtype, options)
-    x, weight, *addends = map(autocast, inputs) if torch._C._is_any_autocast_enabled() else inputs
-    if (
-        torch.is_grad_enabled() and torch._C._any_requires_grad(x, *addends)
-    ) or forward_ad._current_level >= 0:
-        return _QuantizedProduct.apply(form, weight, out_dtype, options, x, *addends)
-    return quantized.run(form, x, weight, addends, out_dtype, options)
-
-
-def _product(
+def product(
     form: Form,
-    inputs: tuple[Tensor, ...],
+    inputs: tuple[Any, ...],
     floats: tuple[float, ...],
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Tensor:
     if torch.compiler.is_compiling():  # a launch cannot be traced, so the graph breaks around it
-        return torch.compiler.disable(_product)(form, inputs, floats, out, out_dtype, options)
+        return torch.compiler.disable(product)(form, inputs, floats, out, out_dtype, options)
     if torch._C._is_any_autocast_enabled() and out is None:
-        inputs = tuple(map(autocast, inputs))
+        inputs, options = _autocast_product(inputs, options)
     tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs, out)
     if not tracked and forward_ad._current_level < 0:
         return call.run(form, inputs, floats, out, out_dtype, options)
@@ -100,16 +86,25 @@ def _product(
 
 
 def autocast(tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes.FLOATS:
         return tensor
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
 
 
+def _autocast_product(
+    inputs: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    cast = tuple(map(autocast, inputs))
+    if "precision" in options and cast[0] is not inputs[0]:  # it spoke of the float32 that is gone now
+        options = {**options, "precision": None}
+    return cast, options
+
+
 def _backward_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Tiles and splits were chosen for the forward shape; these two are promises that carry over."""
-    return {name: options[name] for name in ("deterministic", "backend") if name in options}
+    """Tiles and splits were chosen for the forward shape; these are promises that carry over."""
+    return {name: options[name] for name in ("deterministic", "backend", "precision") if name in options}
 
 
 class _Product(torch.autograd.Function):
@@ -120,10 +115,11 @@ class _Product(torch.autograd.Function):
         floats: tuple[float, ...],
         out_dtype: Any,
         options: dict[str, Any],
-        *inputs: Tensor,
+        *inputs: Any,
     ) -> Tensor:
         result = call.run(form, inputs, floats, None, out_dtype, options)
-        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_backward(*(side if isinstance(side, Tensor) else None for side in inputs[:2]))
+        ctx.packed = [None if isinstance(side, Tensor) else side for side in inputs[:2]]
         ctx.form, ctx.floats = form, floats
         ctx.addend_shapes = [addend.shape for addend in inputs[2:]]
         ctx.options = _backward_options(options)
@@ -131,13 +127,17 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
+        a, b = (side or tensor for side, tensor in zip(ctx.packed, ctx.saved_tensors, strict=True))
         needs = ctx.needs_input_grad[4:]
+        if any(needs[:2]) and (any(ctx.packed) or 1 in (a.itemsize, b.itemsize)):
+            wide = torch.promote_types(grad.dtype, torch.float32)  # 16 bits would round the scales
+            a, b = packed.dense(a, wide), packed.dense(b, wide)
+        a, b = packed.stand_in(a), packed.stand_in(b)
         left, right = lowering.as_matrices(ctx.form, a, b)
-        rows = lowering.like_matrices(grad.to(a.dtype), a, b)
+        rows = lowering.like_matrices(grad.to(a.dtype) if any(needs[:2]) else grad, a, b)
 
         def times(first: Tensor, second: Tensor) -> Tensor:
-            return _product(MATMUL, (first, second), ctx.floats[:1], None, None, ctx.options)
+            return product(MATMUL, (first, second), ctx.floats[:1], None, None, ctx.options)
 
         grad_a = times(rows, right.mT.conj()).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
         grad_b = None
@@ -152,33 +152,3 @@ class _Product(torch.autograd.Function):
             for shape, scale, need in addends
         ]
         return None, None, None, None, grad_a, grad_b, *summed
-
-
-class _QuantizedProduct(torch.autograd.Function):
-    """The weight is a constant. Gradients reach x and the addends."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, form: Form, weight: Quantized, out_dtype: Any, options: dict[str, Any], *inputs: Tensor
-    ) -> Tensor:
-        result = quantized.run(form, inputs[0], weight, inputs[1:], out_dtype, options)
-        ctx.weight, ctx.options = weight, _backward_options(options)
-        ctx.addend_shapes = [addend.shape for addend in inputs[1:]]
-        ctx.wide = torch.promote_types(inputs[0].dtype, torch.float32)  # 16 bits would round the scales
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs_x, *needs = ctx.needs_input_grad[4:]
-        grad_x = (
-            matmul(grad.to(ctx.wide), ctx.weight.dequantize(ctx.wide), **ctx.options) if needs_x else None
-        )
-        addends = zip(ctx.addend_shapes, needs, strict=True)
-        return (
-            None,
-            None,
-            None,
-            None,
-            grad_x,
-            *(grad.sum_to_size(to) if need else None for to, need in addends),
-        )

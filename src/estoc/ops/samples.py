@@ -1,11 +1,19 @@
 """Tensors for a product that is given only by sizes, type names and layout letters."""
 
 import re
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError
+from estoc.formats import catalog
+from estoc.formats.catalog import Format
+from estoc.formats.quantize import quantize
+from estoc.formats.quantized import Quantized
+from estoc.ops import dtypes, packed
+
+Type: TypeAlias = torch.dtype | Format
 
 _DTYPES = {
     "f16": torch.float16,
@@ -13,16 +21,45 @@ _DTYPES = {
     "bf16": torch.bfloat16,
     "f32": torch.float32,
     "fp32": torch.float32,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "s8": torch.int8,
+    "u8": torch.uint8,
+    "s32": torch.int32,
 }
 
 
 def read_dtype(argument: str, name: str | torch.dtype) -> torch.dtype:
-    """Accepts f16, bf16, f32 and PyTorch's own names."""
+    """Accepts f16, bf16, f32, e4m3, e5m2, s8, u8, s32 and PyTorch's own names."""
     spelled = str(name).strip().lower().removeprefix("torch.")
     dtype = _DTYPES.get(spelled) or vars(torch).get(spelled)
     if not isinstance(dtype, torch.dtype):
-        raise ArgumentError(f"{argument}: {name!r} is not a type; use f16, bf16 or f32")
+        raise ArgumentError(f"{argument}: {name!r} is not a type; use f16, bf16, f32, e4m3, e5m2, int8 or uint8")
     return dtype
+
+
+def read_type(argument: str, name: str | Type) -> Type:
+    """A plain type, or a quantised format such as "nvfp4" or "mxfp8:e5m2"."""
+    if isinstance(name, Format):
+        return name
+    format, _, element = str(name).strip().lower().partition(":")
+    formats = dict.fromkeys(each.name for each in catalog.FORMATS)
+    if format in formats:
+        return catalog.find(format, element or None)
+    try:
+        return read_dtype(argument, name)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}, or a format: {', '.join(formats)}") from None
+
+
+def type_of(operand: Any) -> Type:
+    return operand.format if isinstance(operand, Quantized) else operand.dtype
+
+
+def default_result(a: Type, b: Type) -> torch.dtype:
+    first, second = (packed.dtype_of(operand(1, 1, "T", each, "meta")) for each in (a, b))
+    plain = isinstance(a, torch.dtype) and isinstance(b, torch.dtype)
+    return (*dtypes.results(first, second, linear=True, packed=not plain), first)[0]
 
 
 def read_layout(letters: str) -> str:
@@ -41,6 +78,35 @@ def matrix(
     skip = -(-offset_bytes // dtype.itemsize)
     flat = torch.empty(skip + rows * cols, dtype=dtype, device=device)[skip:]
     return flat.view(rows, cols) if letter == "T" else flat.view(cols, rows).T
+
+
+def operand(rows: int, k: int, letter: str, type: Type, device: str, offset_bytes: int = 0) -> Any:
+    """Uninitialised, with K as its second axis."""
+    if isinstance(type, torch.dtype):
+        return matrix(rows, k, letter, type, device, offset_bytes)
+    data = matrix(rows, type.element.row_bytes(k), letter, torch.uint8, device, offset_bytes)
+    scales = torch.empty(type.scale_shape((rows, k)), dtype=type.scale_dtype, device=device)
+    factor = torch.empty((), dtype=torch.float32, device=device) if type.has_global_scale else None
+    return Quantized(type, torch.Size((rows, k)), data, scales, factor)
+
+
+def converted(values: Tensor, type: Type) -> Any:
+    """`values` as an operand of that type."""
+    if isinstance(type, torch.dtype):
+        return values.to(type)
+    return quantize(values, type.name, element=type.element.name)
+
+
+def layer(
+    shape: tuple[int, int, int], layout: str, types: tuple[Any, ...], device: str, offset_bytes: int = 0
+) -> list[Any]:
+    """Uninitialised x, weight and output. The layout's letters are those of A, B and the output."""
+    m, n, k = shape
+    return [
+        operand(m, k, layout[0], types[0], device, offset_bytes),
+        operand(n, k, "TN"[layout[1] == "T"], types[1], device, offset_bytes),
+        matrix(m, n, layout[2], types[2], device, offset_bytes),
+    ]
 
 
 def product(

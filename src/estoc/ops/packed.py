@@ -1,0 +1,186 @@
+"""Operands that are several tensors. Each type says here how they make a matrix; the rest is general."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from estoc.formats.catalog import find
+from estoc.formats.elements import DTYPES
+from estoc.formats.quantized import Quantized, as_rows
+from estoc.gemm.problem import ALIGNMENT, Encoding, Factor, Matrix, Problem
+
+Packed: TypeAlias = Quantized
+Operand: TypeAlias = Tensor | Packed
+
+
+@dataclass(frozen=True)
+class RowScale:
+    """A part that holds one float32 for each of an operand's rows, or one for them all."""
+
+    slot: int
+    step: int
+    divides: bool = False
+
+
+class Packing(Protocol):
+    def parts(self, operand: Any) -> tuple[Tensor, ...]:
+        """The elements first. The others follow the addends among a call's tensors."""
+
+    def spelling(self, operand: Any) -> str:
+        """All that the parts and the shape do not say. Exported graphs hold it, so it keeps its meaning."""
+
+    def assemble(self, spelling: str, k: int, parts: Sequence[Tensor]) -> Any: ...
+
+    def dtype(self, operand: Any) -> torch.dtype:
+        """The type that the rules for plain tensors should see."""
+
+    def dense(self, operand: Any, dtype: torch.dtype) -> Tensor: ...
+
+    def matrix(self, operand: Any, slot: int, extra: int) -> tuple[Matrix, list[RowScale]] | None:
+        """All its rows as one matrix, with its other parts from slot `extra` on. None if that takes a copy."""
+
+    def flattened(self, operand: Any) -> Any:
+        """The same rows in two dimensions."""
+
+
+class _QuantizedPacking:
+    def parts(self, operand: Quantized) -> tuple[Tensor, ...]:
+        if operand.global_scale is None:
+            return operand.data, operand.scales
+        return operand.data, operand.scales, operand.global_scale
+
+    def spelling(self, operand: Quantized) -> str:
+        return f"{operand.format.name} {operand.format.element.name}" + " divides" * operand.global_divides
+
+    def assemble(self, spelling: str, k: int, parts: Sequence[Tensor]) -> Quantized:
+        name, element, *divides = spelling.split()
+        shape, factor = torch.Size((*parts[0].shape[:-1], k)), parts[2] if len(parts) > 2 else None
+        return Quantized(find(name, element), shape, parts[0], parts[1], factor, bool(divides))
+
+    def dtype(self, operand: Quantized) -> torch.dtype:
+        return torch.float8_e4m3fn  # once scaled, any of them is a narrow float
+
+    def dense(self, operand: Quantized, dtype: torch.dtype) -> Tensor:
+        return operand.dequantize(dtype)
+
+    def matrix(self, operand: Quantized, slot: int, extra: int) -> tuple[Matrix, list[RowScale]] | None:
+        format, k = operand.format, operand.shape[-1]
+        data = part_matrix(slot, operand.data, DTYPES.get(format.element, torch.uint8))
+        dtype = torch.uint8 if operand.scales.element_size() == 1 else torch.float32
+        scales = part_matrix(extra, operand.scales, dtype)
+        if data is None or scales is None or _has_ragged_blocks(operand):
+            return None
+        if not format.block[1]:
+            return data, [RowScale(extra, scales.strides[0])]
+        data = replace(data, encoding=Encoding(format, scales, k))
+        if operand.global_scale is None:
+            return data, []
+        factors = part_matrix(extra + 1, operand.global_scale[..., None], torch.float32)
+        return factors and (data, [RowScale(extra + 1, factors.strides[0], operand.global_divides)])
+
+    def flattened(self, operand: Quantized) -> Quantized:
+        format, scales, factor = operand.format, operand.scales, operand.global_scale
+        if _has_ragged_blocks(operand):
+            scales = scales.repeat_interleave(format.block[0], -2)[..., : operand.shape[-2], :]
+            format = find("fp8_group", format.element.name)
+        data = as_rows(operand.data)
+        return Quantized(
+            format,
+            torch.Size((len(data), operand.shape[-1])),
+            data,
+            as_rows(scales) if scales.dim() else scales,
+            factor.flatten() if factor is not None and factor.dim() else factor,
+            operand.global_divides,
+        )
+
+
+def _has_ragged_blocks(operand: Quantized) -> bool:
+    """Whether a batch's matrices end within a block of rows, so that their blocks cannot be stacked."""
+    rows = operand.format.block[0]
+    return rows > 1 and operand.shape[-2] % rows != 0 and operand.shape[:-2].numel() > 1
+
+
+PACKINGS: dict[type, Packing] = {Quantized: _QuantizedPacking()}
+
+
+def part_matrix(slot: int, part: Tensor, dtype: torch.dtype) -> Matrix | None:
+    """`part` with its leading axes as one, if its strides allow that."""
+    *leading, (cols, across) = zip(part.shape or (1,), part.stride() or (0,), strict=True)
+    rows, down = 1, 0
+    for size, step in reversed(leading):
+        if size != 1 and rows == 1:
+            down = step
+        elif size > 1 and step != rows * down and part.numel():
+            return None
+        rows *= size
+    aligned = part.data_ptr() % ALIGNMENT == 0
+    return Matrix(slot, dtype, (rows, cols), (down, across if cols > 1 else 0), base_aligned=aligned)
+
+
+def dtype_of(operand: Any) -> torch.dtype:
+    packing = PACKINGS.get(type(operand))
+    return packing.dtype(operand) if packing else operand.dtype
+
+
+def dense(operand: Any, dtype: torch.dtype) -> Tensor:
+    packing = PACKINGS.get(type(operand))
+    return packing.dense(operand, dtype) if packing else operand.to(dtype)
+
+
+def stand_in(operand: Any) -> Tensor:
+    """A plain tensor of the same shape that takes no memory, for PyTorch's rules to be checked on."""
+    if type(operand) not in PACKINGS:
+        return operand
+    return torch.empty((), dtype=dtype_of(operand), device=operand.device).expand(operand.shape)
+
+
+def encode(problem: Problem, operands: Sequence[Any]) -> Problem | None:
+    """`problem`, which was lowered with stand-ins, reading the operands' own parts. None if it cannot."""
+    sides, factors, extras = [problem.a, problem.b], [], 0
+    for slot, operand in enumerate(operands):
+        if packing := PACKINGS.get(type(operand)):
+            described = packing.matrix(operand, slot, 3 + len(problem.addends) + extras)
+            if described is None or described[0].shape[0] != problem.out.shape[slot]:
+                return None
+            if slot == 0 and problem.batches > 1:
+                return None
+            sides[slot], scales = described
+            extras += len(packing.parts(operand)) - 1
+            for scale in scales:
+                steps = (0, scale.step) if slot else (scale.step, 0)
+                matrix = Matrix(scale.slot, torch.float32, problem.out.shape, steps, base_aligned=False)
+                factors.append(Factor(matrix, scale.divides))
+    return replace(problem, a=sides[0], b=sides[1], factors=tuple(factors), extras=extras)
+
+
+# What `unpack` said of each live operand, by its id, after a weak reference and the address of its elements.
+_unpacked: dict[int, tuple[Any, int, tuple[object, Tensor, tuple[Tensor, ...]]]] = {}
+
+
+def unpack(operand: Any) -> tuple[object, Tensor, tuple[Tensor, ...]]:
+    """A token that operands laid out alike share, the elements, and the other parts.
+
+    A weight is seen again and again, so it is looked over only once, unless its memory moves.
+    """
+    known = _unpacked.get(identity := id(operand))
+    if known and known[2][1].data_ptr() == known[1]:
+        return known[2]
+    packing = PACKINGS[type(operand)]
+    parts = packing.parts(operand)
+    look: list[Any] = [packing, packing.spelling(operand), operand.shape, operand.device]
+    for part in parts:
+        look += (type(part), part.shape, part.stride(), part.dtype, part.data_ptr() & 15)
+    result = _token(tuple(look)), parts[0], parts[1:]
+    forget = functools.partial(_unpacked.pop, identity)
+    _unpacked[identity] = weakref.ref(operand, forget), parts[0].data_ptr(), result
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _token(look: tuple[Any, ...]) -> object:
+    return object()
