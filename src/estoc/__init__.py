@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from estoc.formats.quantize import quantize as quantize
     from estoc.formats.quantized import Quantized as Quantized
     from estoc.formats.saving import save_quantized as save_quantized
+    from estoc.formats.sparse import Sparse as Sparse
+    from estoc.formats.sparse import sparsify as sparsify
     from estoc.formats.swizzle import swizzle_scales as swizzle_scales
     from estoc.formats.swizzle import unswizzle_scales as unswizzle_scales
     from estoc.ops.attention import attention as attention
@@ -43,6 +45,8 @@ _HOMES = {
     "load_quantized": "formats.loading",
     "quantize": "formats.quantize",
     "save_quantized": "formats.saving",
+    "Sparse": "formats.sparse",
+    "sparsify": "formats.sparse",
     "swizzle_scales": "formats.swizzle",
     "unswizzle_scales": "formats.swizzle",
 }

@@ -9,7 +9,7 @@ from support import assert_exact, column_major
 
 import estoc
 from estoc.formats.catalog import FORMATS
-from estoc.ops import lowering, products
+from estoc.ops import lowering, packed, products, samples
 
 E4M3, E5M2, BF16, F32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float32
 
@@ -102,7 +102,7 @@ def test_a_quantised_batch(format):
     assert result.dtype == BF16
     torch.testing.assert_close(result, (x.dequantize() @ weight.dequantize().T).bfloat16())
 
-    rows = lowering.PACKINGS[estoc.Quantized].flattened(x)
+    rows = packed.PACKINGS[estoc.Quantized].flattened(x)
     assert torch.equal(rows.dequantize(), x.dequantize().view(30, 200))
     assert (lowered(x, weight) is None) == (format.block[0] > 1)
     problem = lowered(rows, weight)
@@ -121,11 +121,39 @@ def test_a_quantised_x_times_a_plain_weight(site):
     assert_exact(estoc.linear(x, weight, bias, residual=residual, out_dtype=F32), expected + residual)
 
 
+@pytest.mark.parametrize("name", ["bf16", "f32", "e4m3", "int8", "fp8", "fp8_row:e5m2", "int8_row"])
+def test_a_sparse_weight(name):
+    types = samples.read_types(("x", "weight"), f"sparse_{name}", None)
+    x, weight = map(samples.converted, (small(2, 5, 70, dtype=F32), small(9, 70, dtype=F32)), types)
+    assert samples.type_of(weight) == types[1]
+    result = estoc.linear(x, weight)
+    assert result.dtype == samples.default_result(*types) == {"f32": F32, "int8": torch.int32}.get(name, BF16)
+    torch.testing.assert_close(result, (packed.dense(x, F32) @ weight.dequantize().T).to(result.dtype))
+    problem = lowered(x, weight)
+    assert (problem.m, problem.n, problem.k, problem.kind) == (10, 9, 70, "sparse")
+    slots = [problem.b.metadata.slot, *(factor.matrix.slot for factor in problem.factors)]
+    assert sorted(slots) == list(range(3, 3 + problem.extras))
+
+
+def test_what_a_sparse_weight_does_not_multiply():
+    x = torch.randn(8, 64).bfloat16()
+    wide, narrow = (estoc.sparsify(each, prune=True) for each in (x, estoc.quantize(x, "fp8")))
+    for other in (x, estoc.quantize(x, "mxfp8"), estoc.quantize(x, "int8_row")):
+        with pytest.raises(ValueError, match=r"estoc.quantize\(x, 'fp8_row'\)"):
+            estoc.linear(other, narrow)
+    with pytest.raises(ValueError, match="multiplies the same type"):
+        estoc.linear(x.half(), wide)
+    with pytest.raises(estoc.UnsupportedError, match="x is Sparse"):
+        estoc.linear(wide, x)
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(estoc.linear(x.float(), wide), estoc.linear(x, wide))
+
+
 def test_a_weight_whose_memory_moves_is_looked_at_again():
     x, weight = torch.ones(3, 32), estoc.quantize(torch.ones(4, 32), "mxfp4")
-    before = lowering.packed.unpack(weight)[0]
+    before = packed.unpack(weight)[0]
     weight.data.data = column_major(weight.data)
-    assert lowering.packed.unpack(weight)[0] is not before
+    assert packed.unpack(weight)[0] is not before
     assert estoc.linear(x, weight).eq(32).all()
 
 

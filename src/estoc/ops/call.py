@@ -131,7 +131,7 @@ def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
     types = [packed.dtype_of(operand) for operand in inputs[:2]]
     if types != [torch.float32] * 2:
         if options.precision:
-            found = " and ".join(dict.fromkeys(map(lowering.type_name, inputs[:2])))
+            found = " and ".join(dict.fromkeys(map(packed.type_name, inputs[:2])))
             raise ArgumentError(f"precision={options.precision!r} is for float32 operands, not {found}")
     elif options.precision is None and _float32_setting("cuda", "matmul") == "tf32":
         return replace(options, precision="tf32")
@@ -139,7 +139,7 @@ def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
 
 
 def with_pytorch(form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
-    """For devices that have no kernel here. Like the kernels, it sums in float32 or exactly, and rounds once."""
+    """For devices that have no kernel here. Like those, it sums in float32 or exactly, and rounds once."""
     a, b, *addends = inputs
     first, second = packed.dtype_of(a), packed.dtype_of(b)
     if first in dtypes.BYTES and second in dtypes.BYTES:

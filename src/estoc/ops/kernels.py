@@ -64,7 +64,7 @@ class Kernel:
 def build(
     arch: str | Target,
     *,
-    a: str | torch.dtype = "bf16",
+    a: str | torch.dtype | None = "bf16",
     b: str | torch.dtype | None = None,
     out: str | torch.dtype | None = None,
     layout: str = "TN",
@@ -78,7 +78,7 @@ def build(
     would be for an M x N x K product of `shape`, whose lines start on multiples of `alignment` bytes.
     """
     target = archs.resolve(arch)
-    types = samples.read_type("a", a), samples.read_type("b", b or a)
+    types = samples.read_types(("a", "b"), a, b)
     dtype = samples.read_dtype("out", out or samples.default_result(*types))
     least = max(getattr(each, "itemsize", 1) for each in types)
     if alignment < least or alignment & (alignment - 1):

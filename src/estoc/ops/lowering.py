@@ -10,7 +10,7 @@ from torch import Tensor
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
 from estoc.ops import dtypes, packed
-from estoc.ops.packed import PACKINGS
+from estoc.ops.packed import PACKINGS, type_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,7 @@ def check(
             _check_plain(name, tensor)
         if tensor.device != a.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but {first} is on {a.device}")
+    packed.check_sparse(a, b, form.names)
     types = packed.dtype_of(a), packed.dtype_of(b)
     allowed = dtypes.results(*types, form.transposed, type(a) in PACKINGS or type(b) in PACKINGS)
     if not allowed:
@@ -60,11 +61,6 @@ def check(
     if out is not None and out.shape != shape and out.numel():
         raise ArgumentError(f"out has shape {tuple(out.shape)}, but the product has shape {shape}")
     return shape, dtype
-
-
-def type_name(operand: Any) -> str:
-    packing = PACKINGS.get(type(operand))
-    return f"{type(operand).__name__} {packing.spelling(operand)}" if packing else str(operand.dtype)
 
 
 def _product_shape(form: Form, a: Tensor, b: Tensor) -> tuple[int, ...]:

@@ -9,13 +9,18 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats.catalog import find
 from estoc.formats.elements import DTYPES
 from estoc.formats.quantized import Quantized, as_rows
+from estoc.formats.sparse import Sparse
 from estoc.gemm.problem import ALIGNMENT, Encoding, Factor, Matrix, Problem
+from estoc.ops.dtypes import FP8
 
-Packed: TypeAlias = Quantized
+Packed: TypeAlias = Quantized | Sparse
 Operand: TypeAlias = Tensor | Packed
+
+_SCALED = torch.float8_e4m3fn  # with its scales, any element follows the rules of a narrow float
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Packing(Protocol):
     def dense(self, operand: Any, dtype: torch.dtype) -> Tensor: ...
 
     def matrix(self, operand: Any, slot: int, extra: int) -> tuple[Matrix, list[RowScale]] | None:
-        """All its rows as one matrix, with its other parts from slot `extra` on. None if that takes a copy."""
+        """All its rows as one matrix, with its other parts from slot `extra` on. None if it cannot be."""
 
     def flattened(self, operand: Any) -> Any:
         """The same rows in two dimensions."""
@@ -63,7 +68,7 @@ class _QuantizedPacking:
         return Quantized(find(name, element), shape, parts[0], parts[1], factor, bool(divides))
 
     def dtype(self, operand: Quantized) -> torch.dtype:
-        return torch.float8_e4m3fn  # once scaled, any of them is a narrow float
+        return _SCALED
 
     def dense(self, operand: Quantized, dtype: torch.dtype) -> Tensor:
         return operand.dequantize(dtype)
@@ -81,7 +86,9 @@ class _QuantizedPacking:
         if operand.global_scale is None:
             return data, []
         factors = part_matrix(extra + 1, operand.global_scale[..., None], torch.float32)
-        return factors and (data, [RowScale(extra + 1, factors.strides[0], operand.global_divides)])
+        if factors is None:
+            return None
+        return data, [RowScale(extra + 1, factors.strides[0], operand.global_divides)]
 
     def flattened(self, operand: Quantized) -> Quantized:
         format, scales, factor = operand.format, operand.scales, operand.global_scale
@@ -105,7 +112,65 @@ def _has_ragged_blocks(operand: Quantized) -> bool:
     return rows > 1 and operand.shape[-2] % rows != 0 and operand.shape[:-2].numel() > 1
 
 
-PACKINGS: dict[type, Packing] = {Quantized: _QuantizedPacking()}
+class _SparsePacking:
+    def parts(self, operand: Sparse) -> tuple[Tensor, ...]:
+        if operand.scales is None:
+            return operand.values, operand.metadata
+        return operand.values, operand.metadata, operand.scales
+
+    def spelling(self, operand: Sparse) -> str:
+        return "sparse"
+
+    def assemble(self, spelling: str, k: int, parts: Sequence[Tensor]) -> Sparse:
+        return Sparse.from_parts((*parts[0].shape[:-1], k), *parts)
+
+    def dtype(self, operand: Sparse) -> torch.dtype:
+        return operand.dtype if operand.scales is None else _SCALED
+
+    def dense(self, operand: Sparse, dtype: torch.dtype) -> Tensor:
+        return operand.dequantize(dtype)
+
+    def matrix(self, operand: Sparse, slot: int, extra: int) -> tuple[Matrix, list[RowScale]]:
+        values = part_matrix(slot, operand.values, operand.dtype)
+        assert values is not None  # a weight has no batch
+        values = replace(values, metadata=part_matrix(extra, operand.metadata.T, torch.int64))
+        if operand.scales is None:
+            return values, []
+        return values, [RowScale(extra + 1, int(operand.scales.numel() > 1))]
+
+    def flattened(self, operand: Sparse) -> Sparse:
+        return operand
+
+
+PACKINGS: dict[type, Packing] = {Quantized: _QuantizedPacking(), Sparse: _SparsePacking()}
+
+
+def check_sparse(x: Any, weight: Any, names: Sequence[str]) -> None:
+    """The sparse tensor cores take two operands of one kind, and no scales along K."""
+    if isinstance(x, Sparse):
+        raise UnsupportedError(
+            f"{names[0]} is Sparse, which only {names[1]} may be", f"{names[0]}.to_dense()"
+        )
+    if not isinstance(weight, Sparse):
+        return
+    element = getattr(x, "dtype", None)
+    if isinstance(x, Quantized) and not x.format.block[1]:
+        element = DTYPES[x.format.element]
+    if weight.dtype == torch.int8:
+        fits, wanted = element == torch.int8, "int8, or estoc.quantize(x, 'int8_row')"
+    elif weight.dtype.itemsize == 1:
+        fits, wanted = element in FP8, "fp8, or estoc.quantize(x, 'fp8_row')"
+    else:
+        fits, wanted = element == weight.dtype, "the same type"
+    if not fits:
+        found = f"{names[0]} is {type_name(x)}, but {names[1]} is {type_name(weight)}"
+        raise ArgumentError(f"{found}, which multiplies {wanted}")
+
+
+def type_name(operand: Any) -> str:
+    if isinstance(operand, Quantized):
+        return f"quantised {operand.format}"
+    return "sparse " * isinstance(operand, Sparse) + str(operand.dtype)
 
 
 def part_matrix(slot: int, part: Tensor, dtype: torch.dtype) -> Matrix | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from estoc.errors import ArgumentError
+from estoc.formats.sparse import Sparse
 from estoc.ops import call, dtypes, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import Operand
@@ -86,17 +87,23 @@ def product(
 
 
 def autocast(tensor: Any) -> Any:
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_autocast(tensor) else tensor
+
+
+def _is_autocast(tensor: Any) -> bool:
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes.FLOATS:
-        return tensor
+        return False
     device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _autocast_product(
     inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    cast = tuple(map(autocast, inputs))
+    cast, weight = tuple(map(autocast, inputs)), inputs[1]
+    if isinstance(weight, Sparse) and weight.dtype in dtypes.FLOATS:
+        # Its layout depends on its type, so the rest follow it.
+        cast = tuple(each.to(weight.dtype) if _is_autocast(each) else each for each in inputs)
     if "precision" in options and cast[0] is not inputs[0]:  # it spoke of the float32 that is gone now
         options = {**options, "precision": None}
     return cast, options

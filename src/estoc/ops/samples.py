@@ -1,19 +1,30 @@
 """Tensors for a product that is given only by sizes, type names and layout letters."""
 
 import re
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError
-from estoc.formats import catalog
+from estoc.formats import catalog, sparse
 from estoc.formats.catalog import Format
+from estoc.formats.elements import DTYPES
 from estoc.formats.quantize import quantize
 from estoc.formats.quantized import Quantized
 from estoc.ops import dtypes, packed
 
-Type: TypeAlias = torch.dtype | Format
+
+@dataclass(frozen=True)
+class SparseType:
+    dense: torch.dtype | Format
+
+    def __str__(self) -> str:
+        return f"sparse {self.dense}"
+
+
+Type: TypeAlias = torch.dtype | Format | SparseType
 
 _DTYPES = {
     "f16": torch.float16,
@@ -34,14 +45,20 @@ def read_dtype(argument: str, name: str | torch.dtype) -> torch.dtype:
     spelled = str(name).strip().lower().removeprefix("torch.")
     dtype = _DTYPES.get(spelled) or vars(torch).get(spelled)
     if not isinstance(dtype, torch.dtype):
-        raise ArgumentError(f"{argument}: {name!r} is not a type; use f16, bf16, f32, e4m3, e5m2, int8 or uint8")
+        raise ArgumentError(
+            f"{argument}: {name!r} is not a type; use f16, bf16, f32, e4m3, e5m2, int8 or uint8"
+        )
     return dtype
 
 
 def read_type(argument: str, name: str | Type) -> Type:
-    """A plain type, or a quantised format such as "nvfp4" or "mxfp8:e5m2"."""
-    if isinstance(name, Format):
+    """A plain type, a quantised format such as "nvfp4" or "mxfp8:e5m2", or either after "sparse_"."""
+    if isinstance(name, Format | SparseType):
         return name
+    if match := re.fullmatch(r"sparse[-_: ](?!sparse)(.*)", str(name).strip().lower()):
+        dense: Any = read_type(argument, match[1])
+        sparse.sparsify(operand(0, 0, "T", dense, "meta"))  # refuses what has no sparse form
+        return SparseType(dense)
     format, _, element = str(name).strip().lower().partition(":")
     formats = dict.fromkeys(each.name for each in catalog.FORMATS)
     if format in formats:
@@ -53,7 +70,21 @@ def read_type(argument: str, name: str | Type) -> Type:
 
 
 def type_of(operand: Any) -> Type:
-    return operand.format if isinstance(operand, Quantized) else operand.dtype
+    if not isinstance(operand, sparse.Sparse):
+        return operand.format if isinstance(operand, Quantized) else operand.dtype
+    if operand.scales is None:
+        return SparseType(operand.dtype)
+    element = next(element.name for element, dtype in DTYPES.items() if dtype == operand.dtype)
+    name = "int8_row" if element == "int8" else "fp8_row" if operand.scales.dim() else "fp8"
+    return SparseType(catalog.find(name, element))
+
+
+def read_types(names: tuple[str, str], a: str | Type | None, b: str | Type | None) -> tuple[Type, Type]:
+    """Of both operands. One that is left out is the other's, though the first is never sparse."""
+    first = None if a is None else read_type(names[0], a)
+    second = read_type(names[1], b) if b is not None else first or torch.bfloat16
+    first = first or second
+    return first.dense if isinstance(first, SparseType) and None in (a, b) else first, second
 
 
 def default_result(a: Type, b: Type) -> torch.dtype:
@@ -84,6 +115,10 @@ def operand(rows: int, k: int, letter: str, type: Type, device: str, offset_byte
     """Uninitialised, with K as its second axis."""
     if isinstance(type, torch.dtype):
         return matrix(rows, k, letter, type, device, offset_bytes)
+    if isinstance(type, SparseType):
+        outline = sparse.sparsify(operand(rows, k, "T", type.dense, "meta"))
+        parts = [torch.empty_like(part, device=device) for part in outline.parts.values()]
+        return sparse.Sparse.from_parts(outline.shape, *parts)
     data = matrix(rows, type.element.row_bytes(k), letter, torch.uint8, device, offset_bytes)
     scales = torch.empty(type.scale_shape((rows, k)), dtype=type.scale_dtype, device=device)
     factor = torch.empty((), dtype=torch.float32, device=device) if type.has_global_scale else None
@@ -91,9 +126,11 @@ def operand(rows: int, k: int, letter: str, type: Type, device: str, offset_byte
 
 
 def converted(values: Tensor, type: Type) -> Any:
-    """`values` as an operand of that type."""
+    """`values` as an operand of that type, pruned if it is sparse."""
     if isinstance(type, torch.dtype):
         return values.to(type)
+    if isinstance(type, SparseType):
+        return sparse.sparsify(converted(values, type.dense), prune=True)
     return quantize(values, type.name, element=type.element.name)
 
 
