@@ -162,9 +162,9 @@ def test_on_hardware_it_waits_for_a_check_or_its_name(tmp_path, monkeypatch):
         with pytest.raises(UnsupportedError, match="backend='blackwell'"):
             choice(schedule="two_sm")
 
-        verdicts.record("gemm/blackwell", replace(gpu.machine, name="NVIDIA GB200"), approved=True)
+        verdicts.record("gemm/blackwell/dense", replace(gpu.machine, name="NVIDIA GB200"), approved=True)
         assert choice().config.backend == "portable"
-        verdicts.record("gemm/blackwell", gpu.machine, approved=True)
+        verdicts.record("gemm/blackwell/dense", gpu.machine, approved=True)
         assert choice().config.backend == "blackwell"
-        verdicts.record("gemm/blackwell", gpu.machine, approved=False)
+        verdicts.record("gemm/blackwell/dense", gpu.machine, approved=False)
         assert choice().config.backend == "portable"

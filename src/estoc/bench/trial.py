@@ -64,6 +64,7 @@ def run(family: str, device: str) -> Outcome:
         return outcome("skipped", refusal.rule)
 
     on_probation = machine.real and family in verdicts.UNTRIED
+    family += "/dense" * (name == "gemm")
     if on_probation:
         verdicts.record(family, machine, approved=False)  # first, since a kernel that hangs never returns
     torch.manual_seed(0)

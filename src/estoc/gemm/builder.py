@@ -7,7 +7,7 @@ from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.gemm import partition
+from estoc.gemm import families, partition
 from estoc.gemm.blackwell import backend as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
@@ -21,7 +21,7 @@ from estoc.runtime.launch import Launch
 
 _PROMISING = 1.5  # a tile's time, over the best tile's
 
-# No two of one name serve the same kind of product.
+# Of those with one name, the first that does not refuse a product serves it.
 _MAINLOOPS: tuple[Backend, ...] = (*hopper.MAINLOOPS, *blackwell.MAINLOOPS, *portable.MAINLOOPS)
 
 
@@ -80,36 +80,38 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
             yield Choice(config, seen, reading.passes, shares, time, unsplit, backend=backend)
 
     # Planning delays a shape's first call, so only promising tiles are priced in every cluster.
-    families: dict[tuple[Any, ...], list[Config]] = {}
+    by_tile: dict[tuple[Any, ...], list[Config]] = {}
     for config in preferred or _configs(backend, problem, machine.target, options):
-        families.setdefault((config.tile, config.schedule, config.swap), []).append(config)
-    firsts = [list(priced(family[0])) for family in families.values()]
+        by_tile.setdefault((config.tile, config.schedule, config.swap), []).append(config)
+    firsts = [list(priced(family[0])) for family in by_tile.values()]
     times = [min(choice.microseconds for choice in choices) for choices in firsts]
-    for family, choices, time in zip(families.values(), firsts, times, strict=True):
+    for family, choices, time in zip(by_tile.values(), firsts, times, strict=True):
         yield from choices
         for config in family[1:] if time < _PROMISING * min(times) else ():
             yield from priced(config)
 
 
-def hold(backend: str, machine: Machine) -> str | None:
+def hold(backend: str, problem: Problem, machine: Machine) -> str | None:
     """Why a backend that can run on `machine` must be asked for by name there."""
-    return verdicts.hold(f"gemm/{backend}", machine)
+    return verdicts.hold(families.name(backend, problem), machine)
 
 
-def mainloops(problem: Problem) -> dict[str, Backend]:
-    return {backend.name: backend for backend in _MAINLOOPS if problem.kind in backend.kinds}
+def mainloop(name: str, problem: Problem, target: Target) -> Backend | None:
+    """The first of that name that takes `problem`, or else the first that says why not."""
+    named = [each for each in _MAINLOOPS if each.name == name and problem.kind in each.kinds]
+    return min(named, key=lambda each: bool(each.refusal(problem, target)), default=None)
 
 
 def refusal(name: str, problem: Problem, target: Target) -> str | None:
-    if backend := mainloops(problem).get(name):
+    if backend := mainloop(name, problem, target):
         return backend.refusal(problem, target)
     return f"the {name} kernels do not multiply {problem.a.type_name} by {problem.b.type_name}"
 
 
 def pick_backend(problem: Problem, machine: Machine, options: Options) -> Backend:
-    backends = mainloops(problem)
     refusals = {name: refusal(name, problem, machine.target) for name in BACKENDS}
     able = [name for name, reason in refusals.items() if not reason]
+    backends = {name: found for name in able if (found := mainloop(name, problem, machine.target))}
     if not able:
         raise UnsupportedError(str(refusals["portable"]), "float16, bfloat16 or float32 tensors")
     if options.backend and options.backend not in able:
@@ -117,10 +119,10 @@ def pick_backend(problem: Problem, machine: Machine, options: Options) -> Backen
     scheduled = [name for name in able if options.schedule in backends[name].schedules()]
     if options.backend:
         return backends[options.backend]
-    free = [name for name in scheduled or able if not hold(name, machine)]
+    free = [name for name in scheduled or able if not hold(name, problem, machine)]
     if not free:
         name = scheduled[0]
-        rule = f"only the {name} kernel has that schedule, and {hold(name, machine)}"
+        rule = f"only the {name} kernel has that schedule, and {hold(name, problem, machine)}"
         raise UnsupportedError(rule, f"backend={name!r}")
     return backends[free[0]]
 

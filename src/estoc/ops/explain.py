@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,9 +30,10 @@ class Explanation:
     def of(problem: Problem, machine: Machine, options: Options) -> "Explanation":
         choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
         chosen = choices[0].config.backend
+        problem = replace(problem, precision=options.precision)
         refusals = {
             name: builder.refusal(name, problem, machine.target)
-            or f"{builder.hold(name, machine) or 'it can run here'}; ask for backend={name!r}"
+            or f"{builder.hold(name, problem, machine) or 'it can run here'}; ask for backend={name!r}"
             for name in BACKENDS
             if name != chosen
         }

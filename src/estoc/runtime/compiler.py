@@ -61,7 +61,8 @@ class _Parameter:
 
 def shared_layout(tensor: TensorMap) -> NVMMASharedLayout:
     bits, spread = 8 * tensor.dtype.itemsize, [list(bit) for bit in tensor.spread]
-    return NVMMASharedLayout(tensor.swizzle_bytes, bits, len(tensor.block), cga_layout=spread)
+    rank, padded = len(tensor.block), tensor.form == "padded_fp4"
+    return NVMMASharedLayout(tensor.swizzle_bytes, bits, rank, fp4_padded=padded, cga_layout=spread)
 
 
 def signature(launch: Launch) -> tuple[Any, ...]:
@@ -154,6 +155,8 @@ def _link(ptx: str, name: str) -> str:
     if ", invalidated;" in ptx:  # see `compat.shared_address`
         ptx = re.sub(r"@%p\d+ mbarrier\.inval\S* \[(%r\d+)\];", r"mov.u32 invalidated, \1;", ptx)
         ptx = ptx.replace("\n{\n", "\n{\n\t.reg .b32 invalidated;\n", 1)
+    if types := re.search(r"// wgmma takes (\w+\.\w+)", ptx):  # Triton takes every integer for signed
+        ptx = ptx.replace(".s32.s8.s8", f".s32.{types[1]}")
     return ptx.replace("this_kernel_param_", f"{name}_param_")
 
 

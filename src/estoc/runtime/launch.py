@@ -8,7 +8,7 @@ floats, that are handed over on each call.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -49,6 +49,9 @@ class TensorMap:
     block: tuple[int, ...]  # what one block of a cluster holds
     spread: tuple[tuple[int, ...], ...] = ()  # Gluon's cga_layout: how far each bit of its rank moves it
     parts: int = 1  # a team fetches a block in this many equal runs of lines
+    # In shared memory. Padded FP4 has a gap of 8 bytes after every 16 codes, and `block` leaves out the gaps.
+    form: Literal["swizzled", "plain", "padded_fp4"] = "swizzled"
+    tf32: bool = False  # round float32 to nearest on the way in; the tensor cores would truncate it
 
     @property
     def cluster_block(self) -> tuple[int, ...]:
@@ -58,6 +61,8 @@ class TensorMap:
     @property
     def swizzle_bytes(self) -> int:
         """The widest swizzle that a block's rows allow. Wider blocks move as several boxes of this width."""
+        if self.form != "swizzled":
+            return 0 if self.form == "plain" else 128
         return min(128, self.block[-1] * self.dtype.itemsize)
 
 

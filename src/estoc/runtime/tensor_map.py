@@ -16,18 +16,26 @@ _PLACEHOLDER = 1 << 20
 def encode(tensor: TensorMap, destination: int) -> None:
     """Write the map's 128 bytes at `destination`. Reads outside the tensor give zeros; writes are dropped."""
     size = tensor.dtype.itemsize
-    box = (*tensor.block[:-2], tensor.block[-2] // tensor.parts, tensor.swizzle_bytes // size)
+    box = (
+        *tensor.block[:-2],
+        tensor.block[-2] // tensor.parts,
+        tensor.swizzle_bytes // size or tensor.block[-1],
+    )
+    swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
+    element, shape = "TFLOAT32" if tensor.tf32 else f"UINT{8 * size}", tensor.shape
+    if tensor.form == "padded_fp4":  # the driver counts codes, not bytes
+        element, shape = "16U4_ALIGN16B", (*shape[:-1], 2 * shape[-1])
     encoded = check(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(box),
             _PLACEHOLDER,
-            [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
+            [cu.cuuint64_t(extent) for extent in reversed(shape)],
             [cu.cuuint64_t(stride * size) for stride in reversed(tensor.strides[:-1])],
             [cu.cuuint32_t(extent) for extent in reversed(box)],
             [cu.cuuint32_t(1)] * len(box),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.swizzle_bytes}B"),
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
