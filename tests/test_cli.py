@@ -51,6 +51,18 @@ def test_gemm_takes_example_74s_flags(run, flags, expected):
     assert code == 0 and expected in text and "Disposition: Passed" in text
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--dtype=bf16 --dtype-b=nvfp4 --beta=2", "Kernel"),
+        ("--dtype=mxfp6:e3m2 --dtype-b=f16 --layout=TNT", "Kernel"),
+    ],
+)
+def test_gemm_takes_every_format(run, flags, expected):
+    code, text = run("gemm", "--arch=90a", "--m=40", "--n=72", "--k=512", "--iterations=1", *flags.split())
+    assert code == 0 and expected in text and "Disposition: Passed" in text
+
+
 def test_gemm_fails_on_a_wrong_result(run, monkeypatch):
     monkeypatch.setattr(call, "run", lambda form, inputs, floats, out, *rest: out.zero_())
     code, text = run("gemm", *SMALL)

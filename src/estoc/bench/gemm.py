@@ -28,12 +28,18 @@ def _cases(name: str, seed: int, count: int | None) -> list[Case]:
             rivals,
             checker,
             _kernel,
+            functools.partial(_rehearse, shape),
         )
         for shape in shapes.draw(name, seed, count)
     ]
 
 
 SUITES: dict[str, Suite] = {name: functools.partial(_cases, name) for name in shapes.SETS}
+
+
+def _rehearse(shape: shapes.Shape) -> None:
+    a, b, _ = samples.product(shape[:3], shape.layout + "T", (torch.bfloat16,) * 3, "meta")
+    estoc.matmul(a, b)
 
 
 def inputs(shape: shapes.Shape) -> list[Tensor]:

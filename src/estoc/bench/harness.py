@@ -1,6 +1,8 @@
 """Run suites of cases: race estoc against its peers, check what was timed, and report."""
 
+import functools
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -10,11 +12,35 @@ from typing import Any
 import torch
 import triton
 from rich.table import Table
+from triton import TritonError
 
 import estoc
 from estoc.bench import timing
+from estoc.ops import rehearsal
+from estoc.runtime import executor
 
 OURS = "estoc"
+_LONG = 2e11  # FLOPs, from which a few calls outlast a graph's own overhead
+_LONG_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A rival that is ready to be timed."""
+
+    call: Callable[..., Any]
+    arguments: Sequence[Any]
+    is_right: Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A rival that first puts the case's inputs in a form of its own, which is not timed."""
+
+    prepare: Callable[..., Entry]
+
+    def __call__(self, *inputs: Any) -> Entry:
+        return self.prepare(*inputs)
 
 
 @dataclass(frozen=True)
@@ -22,9 +48,13 @@ class Case:
     label: str
     flops: float
     make_inputs: Callable[[], Sequence[Any]]
-    rivals: Mapping[str, Callable[..., Any]]  # one of them is OURS
-    checker: Callable[..., Callable[[Any], bool]]  # from the inputs, a test of an output
-    describe: Callable[..., str]  # from the inputs, the kernel that serves them
+    # One of them is OURS. Those named "group: ..." count as one peer, the fastest of them.
+    rivals: Mapping[str, Callable[..., Any]]
+    checker: Callable[..., Callable[[Any], bool]] | None = None  # from the inputs, a test of an output
+    describe: Callable[..., str] = lambda *inputs: ""  # from the inputs, the kernel that serves them
+    rehearse: Callable[[], object] = lambda: None  # the calls that compile, on "meta" tensors
+    bytes: int = 0  # that a call must move
+    host: bool = False  # time the CPU's part of a call
 
 
 # Each suite maps a seed, and a count if the usual one is not wanted, to its cases.
@@ -39,23 +69,56 @@ class Result:
     kernel: str
     microseconds: dict[str, float]
     wrong: list[str]  # the rivals whose output failed the check
+    refused: dict[str, str]  # those that would not run, with their reasons
+    bytes: int
 
     def ratios(self) -> dict[str, float]:
         """Each peer's time over ours."""
-        return {
-            name: time / self.microseconds[OURS] for name, time in self.microseconds.items() if name != OURS
-        }
+        ratios: dict[str, float] = {}
+        for name, time in self.microseconds.items():
+            if name != OURS:
+                group = name.partition(": ")[0]
+                ratios[group] = min(time / self.microseconds[OURS], ratios.get(group, math.inf))
+        return ratios
+
+
+def compile_kernels(cases: Iterable[Case]) -> None:
+    runner = executor.for_device(torch.device("cuda"))
+    assert runner is not None
+    rehearsal.compile_all(rehearsal.launches_of((case.rehearse for case in cases), runner.machine))
 
 
 def measure(suite: str, case: Case, rounds: int) -> Result:
-    sets = timing.rotation(case.make_inputs)
-    times = timing.race(case.rivals, sets, rounds)
-    is_right = case.checker(*sets[-1])
-    wrong = [name for name, timed in times.items() if not is_right(timed.output)]
+    sets = timing.rotation(case.make_inputs) if case.checker else [case.make_inputs()]
+    is_right = case.checker(*sets[-1]) if case.checker else None
+    entries: dict[str, Any] = {}
+    recordings, times, refused = {}, {}, {}
+    for name, rival in sorted(case.rivals.items(), key=lambda pair: pair[0] != OURS):
+        try:
+            if not isinstance(rival, Prepared):
+                entries[name], recordings[name] = is_right, timing.Recording(rival, sets)
+                continue
+            entry = rival(*sets[-1])
+            entries[name] = entry.is_right
+            if case.host:
+                call = functools.partial(entry.call, *entry.arguments)
+                times[name] = timing.Timing(timing.host_microseconds(call), call())
+            else:
+                fewest = _LONG_CALLS if case.flops > _LONG else timing.FEWEST_CALLS
+                recordings[name] = timing.Recording(entry.call, timing.copies(entry.arguments), fewest)
+        except (RuntimeError, TritonError) as error:
+            if name == OURS and not isinstance(error, estoc.UnsupportedError):
+                raise
+            refused[name] = str(error).strip().partition("\n")[0]
+            if name == OURS:
+                return Result(suite, case.label, case.flops, "", {}, [], refused, case.bytes)
+    times |= timing.replay(recordings, rounds)
+    wrong = [name for name, timed in times.items() if not entries[name](timed.output)]
     microseconds = {name: timed.microseconds for name, timed in times.items()}
-    del times
+    del times, recordings, entries
     torch.cuda.empty_cache()  # the graphs' pools would otherwise pile up
-    return Result(suite, case.label, case.flops, case.describe(*sets[-1]), microseconds, wrong)
+    kernel = case.describe(*sets[-1])
+    return Result(suite, case.label, case.flops, kernel, microseconds, wrong, refused, case.bytes)
 
 
 def _by_peer(results: Iterable[Result]) -> dict[tuple[str, str], list[tuple[float, Result]]]:
@@ -81,15 +144,17 @@ def summary(results: Sequence[Result]) -> Table:
 
 
 def details(results: Sequence[Result]) -> Table:
-    table = Table("Suite", "Case", "us", "TFLOP/s", "Peer's time / ours", "Kernel", box=None)
-    for result in results:
+    table = Table("Suite", "Case", "us", "Rate", "Peer's time / ours", "Kernel", box=None)
+    for result in (each for each in results if each.microseconds):
         ours = result.microseconds[OURS]
         ratios = ", ".join(f"{peer} {ratio:.2f}" for peer, ratio in result.ratios().items())
         table.add_row(
             result.suite,
             result.label,
             f"{ours:.1f}",
-            f"{result.flops / ours / 1e6:.0f}",
+            f"{result.bytes / ours / 1e3:.0f} GB/s"
+            if result.bytes
+            else f"{result.flops / ours / 1e6:.0f} TFLOP/s",
             ratios,
             result.kernel,
         )
@@ -116,11 +181,13 @@ def write_chart(results: Sequence[Result], gpu: str, path: Path) -> None:
     for (suite, peer), rows in _by_peer(results).items():
         ratios = [ratio for ratio, _ in rows]
         label = f"{suite}, against {peer}: {statistics.geometric_mean(ratios):.2f}x"
-        axes.scatter([result.flops for _, result in rows], ratios, s=12, alpha=0.7, label=label)
+        axes.scatter(
+            [result.flops or result.bytes for _, result in rows], ratios, s=12, alpha=0.7, label=label
+        )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(
         xscale="log",
-        xlabel="FLOPs in one call",
+        xlabel="FLOPs in one call, or bytes if it has none",
         ylabel="Peer's time / ours (above 1, estoc is faster)",
         title=gpu,
     )

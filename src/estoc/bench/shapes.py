@@ -1,5 +1,6 @@
 """Seeded sets of product shapes."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable
@@ -45,6 +46,21 @@ def _large(rng: random.Random) -> Shape:
         side = _log_uniform(rng, 4096, 10240, 512)
         return Shape(side, side, side)
     return Shape(_log_uniform(rng, 2048, 8192, 256), *rng.choice(_LAYERS))
+
+
+def layers(
+    rng: random.Random, count: int, low: int, high: int, multiple: int = 1, least: int = 0
+) -> list[Shape]:
+    """M from `low` to `high`, on weights of at least `least` elements. None repeats before all are used."""
+    sizes = [(n, k) for n, k in _LAYERS if n * k >= least]
+    order = itertools.cycle(rng.sample(sizes, len(sizes)))
+    return [Shape(_log_uniform(rng, low, high, multiple), *next(order)) for _ in range(count)]
+
+
+def cubes(rng: random.Random, count: int, low: int, high: int) -> list[Shape]:
+    """Each side from `low` to `high`, in each layout in turn."""
+    sides = [[_log_uniform(rng, low, high, 128) for _ in range(3)] for _ in range(count)]
+    return [Shape(m, n, k, layout) for (m, n, k), layout in zip(sides, itertools.cycle(LAYOUTS))]
 
 
 # How to draw one shape of each set, and how many to draw by default.

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from estoc.ops.packed import PACKINGS
+
 _MOST_SETS = 48
-_FEWEST_CALLS = 8
+FEWEST_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,43 @@ class Timing:
 def rotation(make: Callable[[], Sequence[Any]]) -> list[Sequence[Any]]:
     """Sets of inputs, enough that one has left the L2 before it comes round again."""
     first = make()
-    size = sum(item.nbytes for item in first if isinstance(item, torch.Tensor))
-    count = min(_MOST_SETS, -(-3 * _l2_bytes() // max(1, size)))
-    return [first, *(make() for _ in range(count - 1))]
+    return [first, *(make() for _ in range(_set_count(first) - 1))]
+
+
+def copies(inputs: Sequence[Any]) -> list[Sequence[Any]]:
+    """The same for inputs that are slow to make."""
+    return [inputs, *([_clone(item) for item in inputs] for _ in range(_set_count(inputs) - 1))]
+
+
+def _set_count(inputs: Sequence[Any]) -> int:
+    size = sum(getattr(item, "nbytes", 0) for item in inputs)
+    return min(_MOST_SETS, -(-3 * _l2_bytes() // max(1, size)))
+
+
+def _clone(item: Any) -> Any:
+    if packing := PACKINGS.get(type(item)):
+        parts = [part.clone() for part in packing.parts(item)]
+        return packing.assemble(packing.spelling(item), item.shape[-1], parts)
+    return item.clone() if isinstance(item, torch.Tensor) else item
+
+
+class Recording:
+    """A rival's calls over its sets of inputs, as one CUDA graph."""
+
+    def __init__(
+        self, rival: Callable[..., Any], sets: Sequence[Sequence[Any]], fewest: int = FEWEST_CALLS
+    ) -> None:
+        self.calls = list(sets) * -(-fewest // len(sets))
+        self.graph, self.output = _capture(rival, self.calls)
 
 
 def race(
     rivals: Mapping[str, Callable[..., Any]], sets: Sequence[Sequence[Any]], rounds: int = 7
 ) -> dict[str, Timing]:
-    calls = list(sets) * -(-_FEWEST_CALLS // len(sets))
-    graphs = {name: _capture(rival, calls) for name, rival in rivals.items()}
+    return replay({name: Recording(rival, sets) for name, rival in rivals.items()}, rounds)
+
+
+def replay(rivals: Mapping[str, Recording], rounds: int) -> dict[str, Timing]:
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in rivals}
     for lap in range(1 + rounds):
         # The clock follows the power drawn just before, so the order alternates.
@@ -39,13 +68,14 @@ def race(
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             _evictor().max()  # small inputs would otherwise stay in the L2 from the last replay
             start.record()
-            graphs[name][0].replay()
+            rivals[name].graph.replay()
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
     laps = {name: [start.elapsed_time(end) for start, end in pairs[1:]] for name, pairs in events.items()}
     return {
-        name: Timing(1e3 * statistics.median(laps[name]) / len(calls), graphs[name][1]) for name in rivals
+        name: Timing(1e3 * statistics.median(laps[name]) / len(rival.calls), rival.output)
+        for name, rival in rivals.items()
     }
 
 

@@ -10,7 +10,12 @@ from estoc.errors import ArgumentError, UnsupportedError
 
 
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help="Suites to run. By default, all.")] = None,
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Suites, or low-precision, sparse or float32 for all of theirs. By default, all."
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Draws the shapes and the data.")] = 0,
     count: Annotated[int | None, typer.Option(min=1, help="Cases in each suite.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed replays of each rival.")] = 7,
@@ -26,11 +31,12 @@ def bench(
     import torch
     from rich.progress import track
 
-    from estoc.bench import attention, gemm, harness
+    from estoc.bench import attention, formats, gemm, harness
     from estoc.runtime import executor
 
-    known = {**gemm.SUITES, **attention.SUITES}
+    known = {**gemm.SUITES, **formats.SUITES, **attention.SUITES}
     names = [name for given in suites or known for name in given.lower().replace(",", " ").split()]
+    names = [member for name in names for member in formats.GROUPS.get(name, [name])]
     for name in set(names) - known.keys():
         raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(known)}")
     if not (torch.cuda.is_available() and executor.for_device(torch.device("cuda"))):
@@ -41,12 +47,15 @@ def bench(
     torch.manual_seed(seed)
     gpu = torch.cuda.get_device_name()
     cases = [(name, case) for name in dict.fromkeys(names) for case in known[name](seed, count)]
-    results = [harness.measure(name, case, rounds) for name, case in track(cases, gpu)]
+    harness.compile_kernels(case for _, case in cases)
+    results = []
+    for name, case in track(cases, gpu):
+        results.append(harness.measure(name, case, rounds))
+        if json:  # a run that is cut short keeps what it measured
+            harness.write_json(results, gpu, seed, json)
     if every_case:
         rich.print(harness.details(results))
     rich.print(harness.summary(results))
-    if json:
-        harness.write_json(results, gpu, seed, json)
     if plot:
         harness.write_chart(results, gpu, plot)
     for rival in dict.fromkeys(name for result in results for name in result.wrong):
@@ -54,5 +63,8 @@ def bench(
         print(
             f"{rival} was outside the tolerance in {len(labels)} of {len(results)} cases, first {labels[0]}"
         )
+    for rival in dict.fromkeys(name for result in results for name in result.refused):
+        first, *others = (result for result in results if rival in result.refused)
+        print(f"{rival} refused {1 + len(others)} cases, first {first.label}: {first.refused[rival]}")
     if any(harness.OURS in result.wrong for result in results):
         raise typer.Exit(1)

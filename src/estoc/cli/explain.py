@@ -1,7 +1,7 @@
 """`estoc explain`: the builder's choice, and a picture of each decomposition."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +18,10 @@ def explain(
     decomposition: flags.Decomposition = "Heuristic",
     splits: flags.Splits = 1,
     dtype: flags.Dtype = "f16",
-    out_dtype: flags.OutDtype = "f32",
+    dtype_b: flags.DtypeB = None,
+    out_dtype: flags.OutDtype = None,
+    precision: flags.Precision = None,
+    fast_accum: flags.FastAccum = False,
     layout: flags.Layout = "TNN",
     arch: flags.Arch = None,
     backend: flags.Backend = None,
@@ -31,27 +34,30 @@ def explain(
 
     import torch
 
-    import estoc
-    from estoc.ops import samples
+    from estoc.ops import products, samples
+    from estoc.ops.explain import product
     from estoc.runtime import executor
 
-    types = [samples.read_dtype("--dtype", dtype)] * 2 + [samples.read_dtype("--out-dtype", out_dtype)]
-    a, b, out = samples.product((m, n, k), samples.read_layout(layout), tuple(types), "meta")
+    types = flags.types(dtype, dtype_b, out_dtype)
+    inputs = samples.layer((m, n, k), samples.read_layout(layout), types, "meta")
     with flags.running_on(arch) as device:
         runner = executor.for_device(torch.device(device))
     assert runner is not None
-    with executor.using("meta", runner):
-        report = estoc.explain(estoc.matmul, a, b, out=out, **options)
-        print(report)
-        if plot and not isinstance(report, str):
-            fixed = report.choice.config.options()
-            ways = [
-                {"decomposition": "data_parallel"},
-                {"decomposition": "split_k", "splits": options["splits"]},
-                {"decomposition": "stream_k"},
-            ]
-            _draw([estoc.explain(estoc.matmul, a, b, out=out, **fixed, **way) for way in ways], plot)
-            print(f"Wrote {plot}")
+
+    def explained(**choices: Any) -> Any:
+        choices |= {"precision": precision, "fast_accum": fast_accum}
+        return product(products.GEMM, inputs, (False, True), inputs[2], None, choices, runner.machine)
+
+    report = explained(**options)
+    print(report)
+    if plot and not isinstance(report, str):
+        ways = [
+            {"decomposition": "data_parallel"},
+            {"decomposition": "split_k", "splits": options["splits"]},
+            {"decomposition": "stream_k"},
+        ]
+        _draw([explained(**report.choice.config.options(), **way) for way in ways], plot)
+        print(f"Wrote {plot}")
 
 
 def _draw(reports: list["Explanation"], path: Path) -> None:

@@ -14,8 +14,19 @@ from estoc.errors import ArgumentError, UnsupportedError
 M = Annotated[int, typer.Option("--m", "-m", min=0, help="Rows of A and of the output.")]
 N = Annotated[int, typer.Option("--n", "-n", min=0, help="Columns of B and of the output.")]
 K = Annotated[int, typer.Option("--k", "-k", min=0, help="Columns of A, rows of B.")]
-Dtype = Annotated[str, typer.Option(help="Type of A and B: f16, bf16 or f32.")]
-OutDtype = Annotated[str, typer.Option("--out-dtype", "--out_dtype", help="Type of C and D.")]
+Dtype = Annotated[
+    str,
+    typer.Option(
+        help="Type of A and B: f16, bf16, f32, e4m3, e5m2, int8, uint8, a quantised format such as nvfp4 or "
+        "mxfp8:e5m2, or one of these after sparse_ for a 2:4 sparse B."
+    ),
+]
+DtypeB = Annotated[str | None, typer.Option("--dtype-b", "--dtype_b", help="Type of B, if it is not A's.")]
+OutDtype = Annotated[
+    str | None, typer.Option("--out-dtype", "--out_dtype", help="Type of C and D: f32, or int32 for integers.")
+]
+Precision = Annotated[str | None, typer.Option(help="For f32: bf16x9, bf16x6, bf16x3 or tf32.")]
+FastAccum = Annotated[bool, typer.Option("--fast-accum", "--fast_accum", help="Leave FP8 sums in the tensor cores.")]
 Layout = Annotated[str, typer.Option(help="A, B and optionally D: T is row-major, N column-major.")]
 Arch = Annotated[
     str | None, typer.Option(help="Target, such as sm_90a. By default this GPU's, or else sm_90a.")
@@ -63,6 +74,17 @@ def options(
         "backend": backend,
         "tile": tuple(map(int, sides.groups())) if sides else None,
     }
+
+
+def types(dtype: str, dtype_b: str | None, out_dtype: str | None) -> tuple[Any, ...]:
+    """Of A, B and the output."""
+    import torch
+
+    from estoc.ops import samples
+
+    a, b = samples.read_types(("--dtype", "--dtype-b"), dtype, dtype_b)
+    usual = torch.int32 if samples.default_result(a, b) == torch.int32 else torch.float32
+    return a, b, samples.read_dtype("--out-dtype", out_dtype or usual)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """`estoc gemm`: CUTLASS's example 74, on estoc's kernels."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -26,7 +28,10 @@ def gemm(
     splits: flags.Splits = 1,
     reduction: Annotated[str, typer.Option(help="Deterministic or Nondeterministic.")] = "Deterministic",
     dtype: flags.Dtype = "f16",
-    out_dtype: flags.OutDtype = "f32",
+    dtype_b: flags.DtypeB = None,
+    out_dtype: flags.OutDtype = None,
+    precision: flags.Precision = None,
+    fast_accum: flags.FastAccum = False,
     layout: flags.Layout = "TNN",
     arch: flags.Arch = None,
     backend: flags.Backend = None,
@@ -54,40 +59,48 @@ def gemm(
 
     import torch
 
-    import estoc
-    from estoc.ops import samples
+    from estoc.ops import explain, products, samples
+    from estoc.runtime import executor
 
-    types = [samples.read_dtype("--dtype", dtype)] * 2 + [samples.read_dtype("--out-dtype", out_dtype)]
+    types, letters = flags.types(dtype, dtype_b, out_dtype), samples.read_layout(layout)
+    options |= {"precision": precision, "fast_accum": fast_accum}
     with flags.running_on(arch) as device:
         print(f"Problem size: {m}x{n}x{k}")
-        a, b, c = samples.product((m, n, k), samples.read_layout(layout), tuple(types), device)
-        arguments = {"alpha": alpha, "beta": beta, "out": torch.empty_like(c), **options}
-        if preferred_cluster_m or preferred_cluster_n:
-            arguments["preferred_cluster"] = _first_legal([clusters.pop(0)], (c, a, b), arguments)
-        arguments["cluster"] = _first_legal(clusters, (c, a, b), arguments)
-        _show_choice(estoc.explain(estoc.addmm, c, a, b, **arguments), options)
-
         torch.manual_seed(0)
-        for tensor in (a, b, c):
-            tensor.random_(-8, 9)
-        passed = _is_exact(estoc.addmm(c, a, b, **arguments), a, b, c, alpha, beta)
+        # Without promotion, FP8 sums are exact only up to 2^13.
+        fill = functools.partial(samples.exact, largest=1 if fast_accum else 8)
+        inputs = samples.layer((m, n, k), letters, types, device, make=fill)
+        out, runner = torch.empty_like(inputs[2]), executor.for_device(torch.device(device))
+        assert runner is not None
+
+        def report(**more: Any) -> Any:
+            zeros = (alpha == 0, beta == 0)
+            return explain.product(products.GEMM, inputs, zeros, out, None, options | more, runner.machine)
+
+        def multiply(*operands: Any) -> "Tensor":
+            return products.product(products.GEMM, operands, (alpha, beta), out, None, options)
+
+        if preferred_cluster_m or preferred_cluster_n:
+            options["preferred_cluster"] = _first_legal([clusters.pop(0)], report)
+        options["cluster"] = _first_legal(clusters, report)
+        _show_choice(report(), options)
+
+        passed = _is_exact(multiply(*inputs), inputs, alpha, beta)
         print(f"Disposition: {'Passed' if passed else 'Failed'}")
         if not passed:
             raise typer.Exit(1)
         if device == "cpu":
             print("The kernel ran in the CPU simulator, as there is no such GPU here. No speed was measured.")
         elif iterations and m * n * k:
-            _show_speed(a, b, c, arguments, iterations)
+            # Real values draw more power than small integers, and so run at a more honest clock.
+            inputs = samples.layer((m, n, k), letters, types, device, make=samples.random)
+            _show_speed(multiply, inputs, {"alpha": alpha, "beta": beta}, iterations)
 
 
-def _first_legal(
-    clusters: list[tuple[int, int]], tensors: tuple["Tensor", ...], arguments: dict[str, Any]
-) -> tuple[int, int] | None:
-    import estoc
-
+def _first_legal(clusters: list[tuple[int, int]], report: Callable[..., Any]) -> tuple[int, int] | None:
     for cluster in clusters:
         try:
-            estoc.explain(estoc.addmm, *tensors, **arguments, cluster=cluster)
+            report(cluster=cluster)
         except UnsupportedError as refusal:
             print(f"Cluster {cluster[0]}x{cluster[1]} is not used: {refusal.rule}.")
         else:
@@ -111,36 +124,46 @@ def _show_choice(report: Any, options: dict[str, Any]) -> None:
     print("-" * 72)
 
 
-def _is_exact(result: "Tensor", a: "Tensor", b: "Tensor", c: "Tensor", alpha: float, beta: float) -> bool:
+def _is_exact(result: "Tensor", inputs: list[Any], alpha: float, beta: float) -> bool:
     """Sums of small integers are exact, so the reference only has to round where the epilogue does."""
     import torch
 
-    expected = (a.double() @ b.double()).float() * alpha + c.float() * beta
+    from estoc.ops import packed
+
+    a, b, c = (packed.dense(each, torch.float64) for each in inputs)
+    if result.is_floating_point():
+        expected = (a @ b.T).float() * alpha + c.float() * beta
+    else:
+        expected = (a @ b.T).long() * int(alpha) + c.long() * int(beta)
     return bool(torch.isclose(result, expected.to(result.dtype), rtol=0, atol=0, equal_nan=True).all())
 
 
-def _show_speed(a: "Tensor", b: "Tensor", c: "Tensor", arguments: dict[str, Any], iterations: int) -> None:
+def _show_speed(
+    multiply: Callable[..., "Tensor"], inputs: list[Any], scales: dict[str, Any], iterations: int
+) -> None:
     import torch
 
-    import estoc
     from estoc.bench import timing
+    from estoc.ops import dtypes, packed
 
-    scales = {"alpha": arguments["alpha"], "beta": arguments["beta"]}
-    widened: dict[str, Any] = {"out_dtype": c.dtype} if c.dtype != a.dtype else {}
+    a, b, c = inputs
+    peer, others = "PyTorch", inputs
+    if not all(isinstance(each, torch.Tensor) and each.dtype in dtypes.FLOATS for each in (a, b)):
+        peer, others = "PyTorch in bf16", [packed.dense(each, torch.bfloat16) for each in inputs]
+    widened: dict[str, Any] = {"out_dtype": c.dtype} if others[2].dtype != others[0].dtype else {}
 
-    def theirs(c: "Tensor", a: "Tensor", b: "Tensor") -> "Tensor":
+    def theirs(a: "Tensor", b: "Tensor", c: "Tensor") -> "Tensor":
         if not c.is_contiguous():  # PyTorch writes rows, so give it the transposed problem
-            c, a, b = c.T, b.T, a.T
+            a, b, c = b, a, c.T
         plain = scales == {"alpha": 1, "beta": 0}
-        return torch.mm(a, b, **widened) if plain else torch.addmm(c, a, b, **widened, **scales)
+        return torch.mm(a, b.T, **widened) if plain else torch.addmm(c, a, b.T, **widened, **scales)
 
-    rivals: dict[str, Any] = {"estoc": lambda *inputs: estoc.addmm(*inputs, **arguments)}
-    if c.dtype in (a.dtype, torch.float32):  # PyTorch has no other mix
-        rivals["torch"] = theirs
-    # Real values draw more power than small integers, and so run at a more honest clock.
-    times = timing.race(rivals, timing.rotation(lambda: [torch.randn_like(x) for x in (c, a, b)]), iterations)
-    ours = times["estoc"].microseconds
+    rivals = {"estoc": timing.Recording(multiply, timing.copies(inputs))}
+    if not widened or c.dtype == torch.float32:  # PyTorch has no other mix
+        rivals[peer] = timing.Recording(theirs, timing.copies(others))
+    times = {name: timed.microseconds for name, timed in timing.replay(rivals, iterations).items()}
+    ours = times["estoc"]
     print(f"Avg runtime: {ours / 1e3:.5f} ms")
     print(f"GFLOPS: {2 * c.numel() * a.shape[1] / ours / 1e3:.1f}")
-    if peer := times.get("torch"):
-        print(f"PyTorch: {peer.microseconds / 1e3:.5f} ms; its time / ours: {peer.microseconds / ours:.2f}")
+    if peer in times:
+        print(f"{peer}: {times[peer] / 1e3:.5f} ms; its time / ours: {times[peer] / ours:.2f}")

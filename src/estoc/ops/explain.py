@@ -1,7 +1,7 @@
 """Say which kernel a call would get, and why, without running it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,9 +87,21 @@ def _explain_product(
     form = lowering.Form(
         names, transposed=function is products.linear, matrices_only=function is products.addmm
     )
-    inputs, out = [given[name] for name in names], given.get("out")
-    shape, dtype = lowering.check(form, inputs, out, given.get("out_dtype"))
-    options = call.read_options(given.get("options", {}), inputs)
+    inputs, zeros = [given[name] for name in names], (given.get("alpha") == 0, given.get("beta") == 0)
+    return product(form, inputs, zeros, given.get("out"), given.get("out_dtype"), given.get("options", {}), machine)
+
+
+def product(
+    form: lowering.Form,
+    inputs: Sequence[Any],
+    zeros: tuple[bool, bool],
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    given: dict[str, Any],
+    machine: Machine | None,
+) -> Explanation | str:
+    shape, dtype = lowering.check(form, inputs, out, out_dtype)
+    options = call.read_options(given, inputs)
     if machine is None:
         return (
             "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
@@ -98,7 +110,7 @@ def _explain_product(
         return "The output is empty, so nothing runs."
     if out is None or out.shape != shape:
         out = torch.empty(shape, dtype=dtype, device="meta")
-    problem = lowering.lower(form, inputs, out, (given.get("alpha") == 0, given.get("beta") == 0))
+    problem = lowering.lower(form, inputs, out, zeros)
     if problem is None:
         return "The tensors have a lazy sign or batch axes that do not merge, so they are first copied."
     return Explanation.of(problem, machine, options)

@@ -1,5 +1,6 @@
 """`estoc.build`: one compiled kernel, made without a GPU or any data."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +87,8 @@ def build(
     if len(shape) != 3 or min(shape) < 1:
         raise ArgumentError(f"shape must be M, N and K, each at least 1, not {shape}")
     layout = samples.read_layout(layout)
-    *operands, result = samples.layer(shape, layout, (*types, dtype), "meta", alignment % ALIGNMENT)
+    make = functools.partial(samples.operand, offset_bytes=alignment % ALIGNMENT)
+    *operands, result = samples.layer(shape, layout, (*types, dtype), "meta", make)
     lowering.check(_FORM, operands, result, None)
     problem = lowering.lower(_FORM, operands, result, (False, False))
     assert problem is not None  # it has no batch

@@ -21,6 +21,7 @@ _LINEAR = {
     for residual in (False, True)
 }
 LINEAR = _LINEAR[False, False]
+GEMM = Form(("A", "B", "C"), transposed=True)  # every format, with both scales and an `out`
 _ONES = {count: (1,) * (count - 1) for count in (2, 3, 4)}  # linear's floats, by its number of tensors
 
 

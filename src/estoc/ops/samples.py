@@ -1,6 +1,7 @@
 """Tensors for a product that is given only by sizes, type names and layout letters."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -134,16 +135,41 @@ def converted(values: Tensor, type: Type) -> Any:
     return quantize(values, type.name, element=type.element.name)
 
 
+def random(rows: int, k: int, letter: str, type: Type, device: str) -> Any:
+    """Normal values, or for a plain integer type any that it holds."""
+    dense = type.dense if isinstance(type, SparseType) else type
+    whole = isinstance(dense, torch.dtype) and not dense.is_floating_point
+    dtype = dense if whole or dense in dtypes.FLOATS else torch.bfloat16
+    assert isinstance(dtype, torch.dtype)
+    values = matrix(rows, k, letter, dtype, device)
+    if device != "meta":
+        values = values.random_(torch.iinfo(dtype).min, None) if whole else values.normal_()
+    return converted(values, type)
+
+
+def exact(rows: int, k: int, letter: str, type: Type, device: str, largest: int = 8) -> Any:
+    """Small integers, with scales of 1/2, 1 or 2, whose products and sums are exact in any order."""
+    if isinstance(type, SparseType):
+        return sparse.sparsify(exact(rows, k, "T", type.dense, device, largest), prune=True)
+    largest = min(largest, 4) if isinstance(type, Format) else largest  # FP4 has no 5
+    values = matrix(rows, k, letter, torch.float32, device)
+    values.random_(0 if type == torch.uint8 else -largest, largest + 1)
+    if isinstance(type, torch.dtype):
+        return values.to(type)
+    result = operand(rows, k, letter, type, device)
+    result.data.copy_(type.element.pack(type.element.encode(values.contiguous())))
+    for part in list(result.parts.values())[1:]:
+        part.copy_((2.0 ** torch.randint(-1, 2, part.shape, device=device)).to(part.dtype))
+    return result
+
+
 def layer(
-    shape: tuple[int, int, int], layout: str, types: tuple[Any, ...], device: str, offset_bytes: int = 0
+    shape: tuple[int, int, int], layout: str, types: tuple[Any, ...], device: str, make: Callable[..., Any] = operand
 ) -> list[Any]:
-    """Uninitialised x, weight and output. The layout's letters are those of A, B and the output."""
+    """x, the weight and, if a third type is given, the output. The letters are A's, B's and its."""
     m, n, k = shape
-    return [
-        operand(m, k, layout[0], types[0], device, offset_bytes),
-        operand(n, k, "TN"[layout[1] == "T"], types[1], device, offset_bytes),
-        matrix(m, n, layout[2], types[2], device, offset_bytes),
-    ]
+    sides = ((m, k, layout[0]), (n, k, "TN"[layout[1] == "T"]), (m, n, layout[2:]))
+    return [make(*side, type, device) for side, type in zip(sides, types, strict=False)]
 
 
 def product(
