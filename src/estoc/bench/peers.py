@@ -129,7 +129,15 @@ def cusparselt(x: Any, weight: Sparse, *, algorithm: int | None, transposed: boo
 
 @triton.jit
 def _dot_scaled(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, tile: tl.constexpr, rows: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    tile: tl.constexpr,
+    rows: tl.constexpr,
 ) -> None:
     """One block for each `tile` rows of the weight, which is the first operand so that M can be narrow."""
     at, lines = tl.program_id(0) * tile + tl.arange(0, tile), tl.arange(0, rows)

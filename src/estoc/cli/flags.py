@@ -23,10 +23,13 @@ Dtype = Annotated[
 ]
 DtypeB = Annotated[str | None, typer.Option("--dtype-b", "--dtype_b", help="Type of B, if it is not A's.")]
 OutDtype = Annotated[
-    str | None, typer.Option("--out-dtype", "--out_dtype", help="Type of C and D: f32, or int32 for integers.")
+    str | None,
+    typer.Option("--out-dtype", "--out_dtype", help="Type of C and D: f32, or int32 for integers."),
 ]
 Precision = Annotated[str | None, typer.Option(help="For f32: bf16x9, bf16x6, bf16x3 or tf32.")]
-FastAccum = Annotated[bool, typer.Option("--fast-accum", "--fast_accum", help="Leave FP8 sums in the tensor cores.")]
+FastAccum = Annotated[
+    bool, typer.Option("--fast-accum", "--fast_accum", help="Leave FP8 sums in the tensor cores.")
+]
 Layout = Annotated[str, typer.Option(help="A, B and optionally D: T is row-major, N column-major.")]
 Arch = Annotated[
     str | None, typer.Option(help="Target, such as sm_90a. By default this GPU's, or else sm_90a.")

@@ -102,6 +102,7 @@ class Call:
         overlap.check_distinct_elements(out)
         self.allocate = memory.allocator(self.shape, out.stride(), self.dtype, self.device)
         self._spans = [overlap.byte_span(packed.stand_in(tensor)) for tensor in (*inputs, out)]
+        self._plain = not any(type(operand) in PACKINGS for operand in inputs[:2])
         self._runner = executor.for_device(self.device) if out.numel() else None
         self.launch: Launch | None = None
         if self._runner and (problem := lowering.lower(form, inputs, out, zeros)):
@@ -116,8 +117,17 @@ class Call:
             fresh = self.allocate()
             out.set_(fresh.untyped_storage(), 0, fresh.shape, fresh.stride())
         if not out.is_meta:
+            if not self._plain:
+                inputs = self._check_parts(out, inputs)
             overlap.check_apart(out, inputs, self._form.names, self._spans)
         torch.autograd.graph.increment_version(out)
+
+    def _check_parts(self, out: Tensor, inputs: Sequence[Any]) -> list[Tensor]:
+        """Refuse an `out` that overlaps a packed operand. Gives the inputs with stand-ins for those."""
+        for name, operand in zip(self._form.names, inputs, strict=True):
+            for part in PACKINGS[type(operand)].parts(operand) if type(operand) in PACKINGS else ():
+                overlap.check_apart(out, [part], [name], [overlap.byte_span(part), self._spans[-1]])
+        return list(map(packed.stand_in, inputs))
 
     def fall_back(self, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
         if self._runner:

@@ -88,7 +88,9 @@ def _explain_product(
         names, transposed=function is products.linear, matrices_only=function is products.addmm
     )
     inputs, zeros = [given[name] for name in names], (given.get("alpha") == 0, given.get("beta") == 0)
-    return product(form, inputs, zeros, given.get("out"), given.get("out_dtype"), given.get("options", {}), machine)
+    return product(
+        form, inputs, zeros, given.get("out"), given.get("out_dtype"), given.get("options", {}), machine
+    )
 
 
 def product(

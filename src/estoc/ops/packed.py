@@ -83,6 +83,8 @@ class _QuantizedPacking:
         if not format.block[1]:
             return data, [RowScale(extra, scales.strides[0])]
         data = replace(data, encoding=Encoding(format, scales, k))
+        if format.element.bits == 4 and operand.data.data_ptr() % 32:  # TMA needs that to spread FP4 out
+            data = replace(data, base_aligned=False)
         if operand.global_scale is None:
             return data, []
         factors = part_matrix(extra + 1, operand.global_scale[..., None], torch.float32)
@@ -239,7 +241,7 @@ def unpack(operand: Any) -> tuple[object, Tensor, tuple[Tensor, ...]]:
     parts = packing.parts(operand)
     look: list[Any] = [packing, packing.spelling(operand), operand.shape, operand.device]
     for part in parts:
-        look += (type(part), part.shape, part.stride(), part.dtype, part.data_ptr() & 15)
+        look += (type(part), part.shape, part.stride(), part.dtype, part.data_ptr() & 31)
     result = _token(tuple(look)), parts[0], parts[1:]
     forget = functools.partial(_unpacked.pop, identity)
     _unpacked[identity] = weakref.ref(operand, forget), parts[0].data_ptr(), result

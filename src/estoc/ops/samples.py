@@ -164,7 +164,11 @@ def exact(rows: int, k: int, letter: str, type: Type, device: str, largest: int 
 
 
 def layer(
-    shape: tuple[int, int, int], layout: str, types: tuple[Any, ...], device: str, make: Callable[..., Any] = operand
+    shape: tuple[int, int, int],
+    layout: str,
+    types: tuple[Any, ...],
+    device: str,
+    make: Callable[..., Any] = operand,
 ) -> list[Any]:
     """x, the weight and, if a third type is given, the output. The letters are A's, B's and its."""
     m, n, k = shape
