@@ -135,7 +135,7 @@ def lower(form: Form, inputs: Sequence[Any], out: Tensor, zeros: Sequence[bool])
             Matrix(slot, view.dtype, shape, steps, (outer_steps[slot], inner_steps[slot]), aligned)
         )
     plain = Problem(matrices[0], matrices[1], matrices[2], tuple(matrices[3:]), (outer, inner))
-    problem = packed.encode(plain, inputs[:2])
+    problem = packed.encode(plain, inputs)
     # Where only one operand is narrow, the kernels want it second.
     return problem.swapped() if problem and a.dtype.itemsize < b.dtype.itemsize else problem
 

@@ -206,10 +206,13 @@ def stand_in(operand: Any) -> Tensor:
     return torch.empty((), dtype=dtype_of(operand), device=operand.device).expand(operand.shape)
 
 
-def encode(problem: Problem, operands: Sequence[Any]) -> Problem | None:
+def encode(problem: Problem, inputs: Sequence[Any]) -> Problem | None:
     """`problem`, which was lowered with stand-ins, reading the operands' own parts. None if it cannot."""
-    sides, factors, extras = [problem.a, problem.b], [], 0
-    for slot, operand in enumerate(operands):
+    if type(inputs[0]) not in PACKINGS and type(inputs[1]) not in PACKINGS:
+        return problem
+    sides, factors = [problem.a, problem.b], []
+    extras = len(inputs) - 2 - len(problem.addends)  # an addend that is not read keeps its slot
+    for slot, operand in enumerate(inputs[:2]):
         if packing := PACKINGS.get(type(operand)):
             described = packing.matrix(operand, slot, 3 + len(problem.addends) + extras)
             if described is None or described[0].shape[0] != problem.out.shape[slot]:
