@@ -138,6 +138,20 @@ def _copy_box(symbol: int) -> str:
 
 
 @triton.jit
+def prefetch_tile(tma: Tma, at: tl.tuple) -> None:
+    """For the leader: pull the 4-d tile `at` into the L2."""
+    block: tl.constexpr = tma.descriptor.block_type
+    box_width: tl.constexpr = (
+        tma.descriptor.layout.swizzle_byte_width * 8 // block.element_ty.primitive_bitwidth
+    )
+    text: tl.constexpr = _on_map(
+        tma.symbol, "cp.async.bulk.prefetch.tensor.4d.L2.global [map, {$4, $3, $2, $1}]"
+    )
+    for box in tl.static_range(block.shape[3] // box_width):
+        _emit(text, "=r,r,r,r,r", (at[0], at[1], at[2], at[3] + box * box_width))
+
+
+@triton.jit
 def load_for_team(
     tma: Tma, at: tl.tuple, barrier: tl.tensor, buffer: tl.tensor, line: tl.tensor, receivers: tl.tensor
 ) -> None:
@@ -146,7 +160,7 @@ def load_for_team(
     It goes to each block in the mask `receivers`, or just to this one if the mask is zero.
     """
     block: tl.constexpr = tma.descriptor.block_type
-    line_bytes: tl.constexpr = tma.descriptor.layout.swizzle_byte_width
+    line_bytes: tl.constexpr = tma.descriptor.layout.swizzle_byte_width or block.nbytes // block.shape[2]
     box_width: tl.constexpr = line_bytes * 8 // block.element_ty.primitive_bitwidth
     for box in tl.static_range(block.shape[3] // box_width):
         corner = (at[0], at[1], at[2] + line, at[3] + box * box_width)

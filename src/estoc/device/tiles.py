@@ -32,14 +32,31 @@ def coalesced(shape: list[int], fast_axis: int, vector: int, warps: int, blocks:
 
 
 @gluon.constexpr_function
-def wgmma_sums(cols: int) -> gl.NVMMADistributedLayout:
-    """The layout of one Hopper warpgroup's accumulator."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, 16])
+def wgmma_sums(cols: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    """The layout of one Hopper warpgroup's accumulator, for instructions that take `depth` of K."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, depth])
+
+
+@gluon.constexpr_function
+def wgmma_operand(cols: int) -> gl.DotOperandLayout:
+    """Of a 16-bit operand in registers, for sums this wide."""
+    return gl.DotOperandLayout(0, wgmma_sums(cols), 2)
 
 
 @gluon.jit
-def wgmma_zeros(rows: gl.constexpr, cols: gl.constexpr) -> gl.tensor:
-    return gl.zeros([rows, cols], gl.float32, wgmma_sums(cols))
+def wgmma_zeros(
+    rows: gl.constexpr, cols: gl.constexpr, dtype: gl.constexpr = gl.float32, depth: gl.constexpr = 16
+) -> gl.tensor:
+    return gl.zeros([rows, cols], dtype, wgmma_sums(cols, depth))
+
+
+@gluon.jit
+def like(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """A row, a column or a number that each thread holds already, in the layout of `tile`."""
+    if len(values.shape) == 0:
+        return values
+    else:
+        return gl.convert_layout(values, tile.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -66,3 +83,15 @@ def column_chunks(tile: gl.tensor, width: gl.constexpr, layout: gl.constexpr) ->
             gl.permute(gl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1])
         )
         return column_chunks(left, width, layout) + column_chunks(right, width, layout)
+
+
+@gluon.jit
+def side_by_side(chunks: gl.tuple, layout: gl.constexpr) -> gl.tensor:
+    """The reverse of `column_chunks`."""
+    if len(chunks) == 1:
+        return chunks[0]
+    else:
+        half: gl.constexpr = len(chunks) // 2
+        left, right = side_by_side(chunks[:half], layout), side_by_side(chunks[half:], layout)
+        both = gl.reshape(gl.permute(gl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])
+        return gl.convert_layout(both, layout, assert_trivial=True)

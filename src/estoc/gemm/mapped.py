@@ -41,13 +41,19 @@ def argument(
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
     block, bits = (1, 1, *tile[::order]), tuple((0, 0, *bit[::order]) for bit in spread)
-    return Mapped(TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts), transposed)
+    rounds = (
+        problem.precision == "tf32" and matrix in (problem.a, problem.b) and matrix.dtype == torch.float32
+    )
+    return Mapped(
+        TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts, tf32=rounds), transposed
+    )
 
 
 @gluon.constexpr_function
 def _without_batch(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
     spread = [list(bit[2:]) for bit in layout.cga_layout]
-    return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, 2, cga_layout=spread)
+    swizzle, bits = layout.swizzle_byte_width, layout.element_bitwidth
+    return gl.NVMMASharedLayout(swizzle, bits, 2, fp4_padded=layout.fp4_padded, cga_layout=spread)
 
 
 @gluon.jit
@@ -112,7 +118,15 @@ def load_for_team(
     # A tile wholly past the last row is never used, and fetching real rows is faster than filling zeros.
     row = gl.where(row < matrix.tma.descriptor.shape[3 if matrix.transposed else 2], row, 0)
     at, line = _coordinates(matrix, batch, row, col), (turn.part * block.shape[2]) >> turn.part_bits
-    ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line, turn.receivers)
+    if matrix.tma.descriptor.layout.swizzle_byte_width:
+        ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line, turn.receivers)
+    else:  # a plain tile is too small to share
+        ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line * 0, line * 0)
+
+
+@gluon.jit
+def prefetch(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
+    ptx.prefetch_tile(matrix.tma, _coordinates(matrix, batch, row, col))
 
 
 @gluon.jit

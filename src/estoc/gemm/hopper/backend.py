@@ -16,7 +16,9 @@ from estoc.gemm.problem import Kind, Matrix, Problem
 from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Int, Launch
 
-_MOST_SUMS = 128 * 128  # in one warpgroup's registers
+# A tile, and any of the words "swap", "pingpong" and "light".
+Entry = tuple[tuple[int, int, int], str]
+
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 
 # Each entry is one binary for a given layout, so any one weight gets at most twelve. Clusters and
@@ -41,25 +43,35 @@ class Hopper:
     """16-bit floats. Other formats override the feeds, the MMA step and the rules that they change."""
 
     name = "hopper"
+    lead = 0
+    early = 0
     kinds: tuple[Kind, ...] = ("dense",)
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("wgmma"):
             return f"the Hopper kernels need wgmma, which sm_90a has and {target} lacks"
+        return "TMA cannot describe an empty K" if problem.k == 0 else self.format_refusal(problem)
+
+    def format_refusal(self, problem: Problem) -> str | None:
         return mapped.refusal(problem, "the Hopper kernels")
 
-    def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
+    def tiles(self, problem: Problem) -> tuple[Entry, ...]:
         entries = _MENU + (_WIDE_MENU if problem.n >= _WIDE else _NARROW_MENU)
+        return entries + (_UNLESS_COPIED if problem.b.slot < problem.copy_slot else ())
+
+    def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         frames = (problem, problem.swapped())
-        for tile, kind in entries + (_UNLESS_COPIED if problem.b.slot < problem.copy_slot else ()):
+        for tile, kind in self.tiles(problem):
             config = Config(
-                self.name, tile, 2, "pingpong" if kind == "pingpong" else "cooperative", kind == "swap"
+                self.name, tile, 2, "pingpong" if "pingpong" in kind else "cooperative", "swap" in kind
             )
             if config.swap and tile[1] <= 32 < problem.m:
                 continue  # these are for a handful of rows
             seen = frames[config.swap]
-            room = geometry.LIGHT_BYTES if kind == "light" else target.chip.shared_bytes
+            room = geometry.LIGHT_BYTES if "light" in kind else target.chip.shared_bytes
             stages = self.most_stages(config, seen, room)
+            if self.broken_rule(replace(config, stages=stages), seen, target):
+                continue  # a menu serves several formats
             for down, across in _CLUSTERS:
                 # Every block of a cluster should have a part of the output.
                 if seen.m > (down - 1) * tile[0] and seen.n > (across - 1) * tile[1] and tile[1] >= 8 * down:
@@ -69,7 +81,7 @@ class Hopper:
         return ("cooperative", "pingpong")
 
     def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
-        m, n, k = config.tile
+        m, n, _ = config.tile
         if config.schedule not in self.schedules():
             return f"the Hopper kernels have no {config.schedule} schedule"
         if not set(config.cluster) <= {1, 2, 4} or config.blocks > team.LARGEST:
@@ -80,12 +92,16 @@ class Hopper:
             return f"wgmma takes 64 rows at a time, so tile M is 64, 128 or 256, not {m}"
         if n > 256 or (n != 16 and n % 32):
             return f"tile N is 16 or a multiple of 32 up to 256, not {n}"
-        if k not in (32, 64, 128, 256):
-            return f"tile K is 32, 64, 128 or 256, not {k}"
-        if geometry.rows(config) > 128 or geometry.rows(config) * n > _MOST_SUMS:
+        if rule := self.tile_rule(config, problem):
+            return rule
+        if geometry.rows(config) > 128 or geometry.rows(config) * n > self.most_sums(problem):
             sums = f"the {geometry.rows(config)}x{n} sums of this {config.schedule} tile"
             return f"one warpgroup's registers cannot hold {sums}"
         return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
+
+    def tile_rule(self, config: Config, problem: Problem) -> str | None:
+        k = config.tile[2]
+        return None if k in (32, 64, 128, 256) else f"tile K is 32, 64, 128 or 256, not {k}"
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
         return geometry.most_stages(config, problem, shared_bytes, self.stage_bytes(config, problem))
@@ -101,15 +117,24 @@ class Hopper:
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
         return estimate.microseconds(estimate.load_of(config, problem, partition, machine), estimate.RATES)
 
+    def most_sums(self, problem: Problem) -> int:
+        """In one warpgroup's registers."""
+        return 128 * 128
+
     def stage_bytes(self, config: Config, problem: Problem) -> int:
         return config.stage_bytes(problem)
 
     def registers(self, config: Config, problem: Problem) -> tuple[int, int]:
         return geometry.registers(config)
 
+    def widths(self, config: Config, problem: Problem) -> tuple[int, ...]:
+        return geometry.widths(config.tile[1])
+
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         k = config.tile[2]
-        return a_feeds(config, problem, problem.a, k), b_feeds(config, problem, problem.b, k)
+        return a_feeds(config, problem, problem.a, k), b_feeds(
+            config, problem, problem.b, k, self.widths(config, problem)
+        )
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         """The MMA step, and its own arguments."""
@@ -126,11 +151,13 @@ class Hopper:
             a=a,
             b=b,
             team=team.argument(*config.cluster),
+            lead=Int(self.lead),
+            early=Int(self.early),
             format=format,
             multiply=multiply,
             rows=rows,
             cols=n,
-            widths=geometry.widths(n),
+            widths=self.widths(config, problem),
             tile_k=k,
             stages=config.stages,
             stage_bytes=self.stage_bytes(config, problem),
@@ -139,7 +166,9 @@ class Hopper:
             registers=in_consumers,
         )
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
-        adding = fixup.argument(partition, problem, (rows, n), deterministic, registers=128)
+        adding = fixup.argument(
+            partition, problem, (rows, n), deterministic, 128 if in_consumers > 200 else 32
+        )
         adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
         args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
         return Launch(
@@ -158,7 +187,9 @@ def a_feeds(config: Config, problem: Problem, matrix: Matrix, depth: int) -> tup
     return (Feed(mapped.argument(problem, matrix, tile, parts=config.cluster[1]), 0, depth),)
 
 
-def b_feeds(config: Config, problem: Problem, matrix: Matrix, depth: int) -> tuple[Feed, ...]:
-    widths = geometry.widths(config.tile[1])
+def b_feeds(
+    config: Config, problem: Problem, matrix: Matrix, depth: int, widths: tuple[int, ...] = ()
+) -> tuple[Feed, ...]:
+    widths = widths or geometry.widths(config.tile[1])
     maps = [mapped.argument(problem, matrix, (width, depth), parts=config.cluster[0]) for width in widths]
     return tuple(Feed(each, sum(widths[:index]), depth) for index, each in enumerate(maps))

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from estoc.device import tiles
+from estoc.device import tiles, wgmma
 from estoc.gemm import scheduler
 from estoc.gemm.hopper import ring as rings
 
@@ -20,24 +20,26 @@ def multiply(
 ) -> gl.tuple:
     """One step's MMAs stay in flight."""
     pieces: gl.constexpr = len(mainloop.b)
+    dtype: gl.constexpr = ring.a[0].dtype
+    wide: gl.constexpr = gl.int32 if dtype.is_int() else gl.float32
     end = first + (work.k_end - work.k_begin)
     sums: gl.tuple = ()
     for piece in gl.static_range(pieces):
-        sums += (hopper.warpgroup_mma_init(tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece])),)
+        zeros = tiles.wgmma_zeros(
+            mainloop.rows, mainloop.widths[piece], wide, 256 // dtype.primitive_bitwidth
+        )
+        sums += (hopper.warpgroup_mma_init(zeros),)
     for step in range(first, end):
         stage = rings.wait(ring, step)
         a = rings.a_tile(mainloop, ring, 0, stage, consumer)
         issued: gl.tuple = ()
         for piece in gl.static_range(pieces):
             b = rings.b_tile(mainloop, ring, piece, stage)
-            issued += (hopper.warpgroup_mma(a, b, sums[piece], is_async=True),)
+            issued += (wgmma.issue(a, b, sums[piece]),)
         sums = issued
         hopper.warpgroup_mma_wait(pieces, sums)
         rings.release(mainloop, ring, step - 1, step > first)
     rings.pass_turn(mainloop, ring, consumer)
-    chunks: gl.tuple = ()
-    for piece in gl.static_range(pieces):
-        done = hopper.warpgroup_mma_wait(0, (sums[piece],))
-        chunks += tiles.column_chunks(done, chunk_cols, tiles.wgmma_sums(chunk_cols))
+    done = [hopper.warpgroup_mma_wait(0, (each,)) for each in sums]
     rings.release(mainloop, ring, end - 1)
-    return chunks
+    return rings.as_chunks(done, chunk_cols)

@@ -147,10 +147,11 @@ def _blend(norm: float, *times: Any) -> Any:
 
 def load_of(config: Config, problem: Problem, partition: Partition, machine: Machine) -> Load:
     grid, (m, n, k), (down, across) = partition.grid, config.tile, config.cluster
-    widths, depth = geometry.widths(n), k / 64
+    # In lines of 128 bytes. The tensor cores take as long over one of b's, whatever its type.
+    widths, a_depth, depth = geometry.widths(n), problem.a.line_bytes(k) / 128, problem.b.line_bytes(k) / 128
     # Rows past the edge cost tensor-core time, but no traffic.
     fetched = (
-        depth * problem.m / (grid.tiles_m * config.blocks),
+        a_depth * problem.m / (grid.tiles_m * config.blocks),
         depth * problem.n / (grid.tiles_n * config.blocks),
     )
     off = {16: 0.0, 32: 0.0, 64: 0.0, 128: 0.0}
@@ -162,13 +163,13 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
             cached += size
         else:
             read += size
-            short += size * 64 / (k if operand.fast_axis else max(64, run))
+            short += size * 64 / max(64, operand.line_bytes(k if operand.fast_axis else run) / 2)
 
     side = (partition.blocks * grid.tile_m * grid.tile_n) ** 0.5
-    wave_mb = (min(side, problem.m) + min(side, problem.n)) * problem.k * problem.a.dtype.itemsize / 1e6
+    wave_mb = (min(side, problem.m) * a_depth + min(side, problem.n) * depth) * problem.k / k * 128e-6
     lost = max(0.0, 1 - machine.l2_bytes / 2e6 / (read + cached))
     write = problem.bytes_of(problem.out) / 1e6
-    flops = 2 * problem.batches * problem.m * problem.n * problem.k
+    flops = problem.batches * problem.m * problem.n * problem.b.line_bytes(problem.k)
     split = bool(partition.units)
     parts = partition.units / partition.split_tiles if split else 1
     full_waves = cdiv(partition.whole_tiles, partition.resident) - (not split)
@@ -182,7 +183,7 @@ def load_of(config: Config, problem: Problem, partition: Partition, machine: Mac
     return Load(
         heavy=not geometry.is_light(config, problem),
         team=config.blocks > 1,
-        mmas=m * n * k / 64**3,
+        mmas=m * n * depth / 64**2,
         narrow_mmas=m / 64 * depth * sum(1 - width / 128 for width in widths if width < 128),
         long=flops / (flops + 4e10),
         boxes=depth * (geometry.sharers(config) + len(widths)),

@@ -10,9 +10,10 @@ _MOST_STAGES = 16
 LIGHT_BYTES = 113 * 1024
 
 
-def widths(cols: int) -> tuple[int, ...]:
+def widths(cols: int, widest: int = 256) -> tuple[int, ...]:
     """The powers of two that make up a tile's width."""
-    return tuple(1 << bit for bit in reversed(range(cols.bit_length())) if cols >> bit & 1)
+    whole, rest = divmod(cols, widest)
+    return (widest,) * whole + tuple(1 << bit for bit in reversed(range(8)) if rest >> bit & 1)
 
 
 def sharers(config: Config) -> int:
@@ -36,7 +37,8 @@ def registers(config: Config) -> tuple[int, int]:
 
 def chunk_cols(config: Config, problem: Problem) -> int:
     """Columns that pass through the epilogue at a time: a line of 128 bytes, if the tile allows."""
-    return min(128 // problem.out.dtype.itemsize, *widths(config.tile[1]))
+    tall = rows(config) * config.tile[1] > 128 * 128  # such sums leave few registers for the epilogue
+    return min((64 if tall else 128) // problem.out.dtype.itemsize, *widths(config.tile[1]))
 
 
 def buffers(config: Config, problem: Problem) -> int:

@@ -61,7 +61,7 @@ def _allocate(feeds: gl.tuple, count: gl.constexpr) -> gl.tuple:
     buffers: gl.tuple = ()
     for index in gl.static_range(len(feeds)):
         ptx.prefetch_map(feeds[index].matrix.tma.symbol)
-        buffers += (mapped.allocate(feeds[index].matrix, count),)
+        buffers += (mapped.allocate(feeds[index].matrix, count * feeds[index].repeats),)
     return buffers
 
 
@@ -77,8 +77,11 @@ def _load(
     turn: teams.Turn,
 ) -> None:
     for index in gl.static_range(len(feeds)):
-        top, left = row + feeds[index].offset, k * feeds[index].depth
-        mapped.load_for_team(feeds[index].matrix, batch, top, left, full, addresses[index], slot, turn)
+        for repeat in gl.static_range(feeds[index].repeats):
+            below = repeat * feeds[index].matrix.tma.descriptor.block_type.shape[2]
+            top, left = row + feeds[index].offset + below, k * feeds[index].depth
+            place = slot * feeds[index].repeats + repeat
+            mapped.load_for_team(feeds[index].matrix, batch, top, left, full, addresses[index], place, turn)
 
 
 @gluon.jit
@@ -101,6 +104,13 @@ def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring, addre
         step = 0
         for index in range(scheduler.count(schedule, ptx.cluster_index())):
             work = _own_work(mainloop, schedule, index, 0)
+            if index == 0:
+                if mainloop.early != 0:
+                    ptx.let_next_kernel_start()
+                for ahead in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.lead)):
+                    for role in gl.static_range(mainloop.sharers):
+                        top = work.row + role * mainloop.rows
+                        mapped.prefetch(mainloop.a[0].matrix, work.batch, top, ahead * mainloop.a[0].depth)
             ptx.wait_for_previous_kernel()
             for k in range(work.k_begin, work.k_end):
                 full = teams.acquire(ring.channel, step, mainloop.stage_bytes)

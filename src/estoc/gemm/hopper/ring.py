@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from estoc.device import channel
+from estoc.device import channel, tiles
 from estoc.device import team as teams
 from estoc.gemm import mapped
 
@@ -19,12 +19,15 @@ class Feed(NamedTuple):
     matrix: mapped.Mapped
     offset: Any  # of its first row in the tile
     depth: Any  # its columns in one K step
+    repeats: Any = 1  # tiles of following rows, which lie end to end in a stage
 
 
 class Mainloop(NamedTuple):
     a: tuple[Feed, ...]
     b: tuple[Feed, ...]
     team: teams.Team
+    lead: Any
+    early: Any
     format: Any  # whatever else `multiply` needs
     multiply: Any  # (mainloop, ring, work, first step, consumer, chunk_cols) -> the sums, as column chunks
     rows: Any  # for each consumer
@@ -79,3 +82,11 @@ def pass_turn(mainloop: Mainloop, ring: Ring, consumer: gl.constexpr) -> None:
     """A tile's last MMA has been issued, so in ping-pong the other consumer may start."""
     if mainloop.consumers > mainloop.sharers:
         mbarrier.arrive(ring.turns.index(1 - consumer))
+
+
+@gluon.jit
+def as_chunks(sums: gl.tuple, chunk_cols: gl.constexpr) -> gl.tuple:
+    chunks: gl.tuple = ()
+    for piece in gl.static_range(len(sums)):
+        chunks += tiles.column_chunks(sums[piece], chunk_cols, tiles.wgmma_sums(chunk_cols))
+    return chunks

@@ -41,3 +41,8 @@ def prefetch_map(symbol: int) -> None:
 @models(ptx.prefetch)
 def prefetch(pointers: Any, mask: Any) -> None:
     """A hint, which has no effect on results."""
+
+
+@models(ptx.prefetch_tile)
+def prefetch_tile(tma: Any, at: Any) -> None:
+    current_role().require("tma")

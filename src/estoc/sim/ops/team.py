@@ -37,7 +37,7 @@ def shared_address(buffer: Shared) -> Tensor:
     return Tensor(len(addressed) << _OFFSET_BITS, INT32)
 
 
-def _item(address: Any) -> Shared:
+def item(address: Any) -> Shared:
     """The tile or barrier at `address`, in a ring whose address was taken."""
     number, offset = divmod(int(address), 1 << _OFFSET_BITS)
     ring = current_role().block.addressed[number - 1]
@@ -54,17 +54,17 @@ def is_leader() -> Tensor:
 
 @models(ptx.init_barrier)
 def init_barrier(barrier: Any, count: int) -> None:
-    mbarrier.init(_item(barrier), count)
+    mbarrier.init(item(barrier), count)
 
 
 @models(ptx.wait)
 def wait(barrier: Any, phase: Any) -> Steps:
-    return mbarrier.wait(_item(barrier), phase)
+    return mbarrier.wait(item(barrier), phase)
 
 
 @models(ptx.expect)
 def expect(barrier: Any, size: int) -> Steps:
-    return mbarrier.expect(_item(barrier), size)
+    return mbarrier.expect(item(barrier), size)
 
 
 @models(ptx.arrive_in_team)
@@ -72,16 +72,16 @@ def arrive_in_team(barrier: Any, blocks: Any, count: Any) -> Steps:
     role = current_role()
     role.gather_threads()
     for block in role.block.cluster.blocks[: int(blocks)]:
-        barrier_at(_item(barrier).within(block), role.access("arrival")).arrive(int(count))
+        barrier_at(item(barrier).within(block), role.access("arrival")).arrive(int(count))
     yield
 
 
 @models(ptx.load_for_team)
 def load_for_team(tma: Any, at: Any, barrier: Any, buffer: Any, line: Any, receivers: Any) -> None:
     role, descriptor = current_role(), tma.descriptor
-    barrier, buffer, receivers = _item(barrier), _item(buffer), int(receivers) or 1 << role.block.rank
+    barrier, buffer, receivers = item(barrier), item(buffer), int(receivers) or 1 << role.block.rank
     blocks, lines = role.block.cluster.blocks, buffer.shape[0] // descriptor.map.parts
-    if receivers >> len(blocks) or lines % 8:
+    if receivers >> len(blocks) or (lines % 8 and descriptor.map.swizzle_bytes):
         raise SimulationError(
             "invalid", f"{lines} lines cannot go to mask {receivers:b} of {len(blocks)} blocks"
         )
