@@ -64,12 +64,16 @@ _TABLE: dict[str, tuple[tuple[Element, ...], tuple[int, int], torch.dtype]] = {
 FORMATS = tuple(Format(name, element, *rest) for name, (kinds, *rest) in _TABLE.items() for element in kinds)  # type: ignore[arg-type]
 
 
+_BY_NAMES: dict[tuple[str, str | None], Format] = {
+    (each.name, element): each for each in reversed(FORMATS) for element in (each.element.name, None)
+}
+
+
 def find(name: str, element: str | None = None) -> Format:
+    if isinstance(name, str) and isinstance(element, str | None) and (name, element) in _BY_NAMES:
+        return _BY_NAMES[name, element]
     named = [each for each in FORMATS if each.name == name]
     if not named:
         raise ArgumentError(f"format must be one of {', '.join(map(repr, _TABLE))}, not {name!r}")
-    for each in named:
-        if element in (None, each.element.name):
-            return each
     allowed = " or ".join(repr(each.element.name) for each in named)
     raise ArgumentError(f"element must be {allowed} for {name}, not {element!r}")

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from estoc.arch import Target
+from estoc.device import narrow
 from estoc.formats.elements import Element
 
 
@@ -16,13 +17,13 @@ class Coding(NamedTuple):
     exponent_bits: Any  # none in an integer
     mantissa_bits: Any
     largest: Any
-    has_fp8: Any  # whether the target converts to and from FP8 itself
+    has_fp8: Any  # whether the target has instructions that convert FP8
+    has_fp4: Any  # and FP6 and FP4
 
 
 def coding(element: Element, target: Target) -> Coding:
-    return Coding(
-        element.bits, element.exponent_bits, element.mantissa_bits, float(element.largest), target.has("fp8")
-    )
+    sizes = element.bits, element.exponent_bits, element.mantissa_bits, float(element.largest)
+    return Coding(*sizes, target.has("fp8"), target.has("block_scale"))
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def unpack(words: tl.tensor, bits: tl.constexpr, count: tl.constexpr) -> tl.tens
         return words
     else:
         pairs = tl.join(words, words >> bits * (count // 2))
-        return unpack(tl.reshape(pairs, (words.shape[0], 2 * words.shape[1])), bits, count // 2)
+        return unpack(tl.reshape(pairs, words.shape[:-1] + [2 * words.shape[-1]]), bits, count // 2)
 
 
 @triton.jit
@@ -71,6 +72,74 @@ def _through_half(codes: tl.tensor, exponent_bits: tl.constexpr, mantissa_bits: 
 
 
 @triton.jit
+def encode_four(values: tl.tuple, coding: Coding) -> tl.tensor:
+    """`Element.encode` of four float32 values, packed from the lowest bit up. Bits above them are arbitrary.
+
+    None may be NaN, nor round to more than one step past the largest code (for int8, past it at all).
+    """
+    if coding.exponent_bits == 0 or not coding.has_fp8:
+        word = _encode(values[3], coding)
+        for index in tl.static_range(2, -1, -1):
+            word = (word << coding.bits) + _encode(values[index], coding)
+    elif coding.bits == 8 or (coding.has_fp4 and coding.bits == 4):
+        word = narrow.round_four(values, coding.exponent_bits, coding.mantissa_bits)
+    elif coding.has_fp4:
+        word = _close_up(narrow.round_four(values, coding.exponent_bits, coding.mantissa_bits), 6)
+    else:
+        word = _close_up(_through_fp8(values, coding), coding.bits)
+    return word
+
+
+@triton.jit
+def _close_up(word: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """Pack four codes that each end at bit 5 of a byte."""
+    ones: tl.constexpr = ((1 << bits) - 1) * 0x10001
+    pairs = (word >> 6 - bits & ones) | (word >> 14 - 2 * bits & ones << bits)
+    return (pairs & 0xFFFF) | (pairs >> 16 << 2 * bits)
+
+
+@triton.jit
+def _through_fp8(values: tl.tuple, coding: Coding) -> tl.tensor:
+    """FP6 is the bottom of the range of the FP8 type with its mantissa, and FP4 is every fourth e2m3."""
+    exponent_bits: tl.constexpr = coding.exponent_bits + 2
+    shrink: tl.constexpr = 2.0 ** ((1 << coding.exponent_bits - 1) - (1 << exponent_bits - 1))
+    small = [value * shrink for value in values]
+    word = narrow.round_four(small, exponent_bits, 7 - exponent_bits)
+    sizes = word
+    if coding.bits == 4:
+        sizes = narrow.round_four([_two_bits(value, 1.5 * shrink) for value in small], 4, 3)
+    sizes -= sizes >> 5 & 0x01010101  # one past the largest code saturates
+    return (sizes & 0x1F1F1F1F) | (word >> 2 & 0x20202020)
+
+
+@triton.jit
+def _two_bits(values: tl.tensor, least: tl.constexpr) -> tl.tensor:
+    """Sizes rounded to two significant bits, in steps no finer than those of `least`.
+
+    The big number's last place is one step, and it is even whenever the size is a tie.
+    """
+    size = tl.abs(values)
+    big = tl.maximum(size, least)
+    return tl.fma(big, 2.0**22, tl.fma(big, -(2.0**22), size))
+
+
+@triton.jit
+def _encode(values: tl.tensor, coding: Coding) -> tl.tensor:
+    """Adding a number whose last place is one step of the codes leaves the rounded count in the low bits."""
+    if coding.exponent_bits == 0:
+        return (values + 1.5 * 2**23).to(tl.uint32, bitcast=True) & 0xFF
+    else:
+        spare: tl.constexpr = 23 - coding.mantissa_bits
+        least_normal: tl.constexpr = 129 - (1 << coding.exponent_bits - 1) << 23
+        size = tl.minimum(tl.abs(values), coding.largest)
+        power = tl.maximum(size.to(tl.uint32, bitcast=True) & 0x7F800000, least_normal)
+        steps = tl.fma(power.to(tl.float32, bitcast=True), 2.0**spare, size).to(tl.uint32, bitcast=True)
+        code = steps + (power >> spare) - (least_normal >> spare)  # a full mantissa carries by itself
+        sign: tl.constexpr = 1 << coding.bits - 1
+        return (code & sign - 1) | (values.to(tl.uint32, bitcast=True) >> 32 - coding.bits & sign)
+
+
+@triton.jit
 def decode_scales(stored: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
     """To float32, from that or from bytes."""
     if stored.dtype == tl.float32:
@@ -81,3 +150,19 @@ def decode_scales(stored: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
         # e8m0 is float32's exponent, except that 0 is 2^-127 and 255 is NaN: both set the mantissa's top bit.
         bits = stored.to(tl.int32) << 23
         return tl.where((stored == 0) | (stored == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def divide(tile: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """IEEE quotients by one positive divisor for each run of the last axis, at four instructions each.
+
+    The quotients must lie well inside float32's range. Those that underflow keep only their sign.
+    """
+    # With a correctly rounded reciprocal, one step on the exact remainder rounds correctly. The lift keeps
+    # both in range, and the signs are arranged so that a negative zero stays one.
+    lift = tl.where(divisors < 2.0**-40, 2.0**64, 1.0)
+    lifted = divisors * lift
+    inverse = tl.div_rn(-1.0, lifted)[:, :, None]
+    negated = tile * (-1.0 * lift)[:, :, None]
+    guess = negated * inverse
+    return tl.fma(tl.fma(guess, lifted[:, :, None], negated), inverse, guess)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from estoc.errors import ArgumentError
+from estoc.formats import plans
 from estoc.formats.catalog import E8M0, Format, find
 from estoc.formats.elements import E4M3, biased_exponent
 from estoc.formats.quantized import Quantized, as_rows, spread
@@ -26,7 +27,16 @@ def quantize(tensor: Tensor, format: str, *, element: str | None = None) -> Quan
         raise ArgumentError(f"tensor must be float16, bfloat16 or float32, not {tensor.dtype}")
     if tensor.dim() < 2:
         raise ArgumentError(f"tensor must have at least 2 dimensions, but has shape {tuple(tensor.shape)}")
+    parts = plans.quantize(tensor, kind) or _with_pytorch(tensor, kind)
+    # The parts fit by construction, and checking them would take longer than the launch.
+    result = object.__new__(Quantized)
+    vars(result).update(
+        format=kind, shape=tensor.shape, data=parts[0], scales=parts[1], global_scale=parts[2]
+    )
+    return result
 
+
+def _with_pytorch(tensor: Tensor, kind: Format) -> plans.Parts:
     source = as_rows(tensor.detach())
     data = source.new_empty(kind.data_shape(tensor.shape), dtype=torch.uint8)
     peaks = source.new_zeros(kind.scale_shape(tensor.shape), dtype=torch.float32)
@@ -40,7 +50,7 @@ def quantize(tensor: Tensor, format: str, *, element: str | None = None) -> Quan
         divisors = divisors if global_scale is None else divisors * global_scale
         codes = kind.element.encode(values / spread(divisors, kind, values.shape))
         as_rows(data)[rows] = kind.element.pack(codes)
-    return Quantized(kind, tensor.shape, data, scales, global_scale)
+    return data, scales, global_scale
 
 
 def _peaks(matrix: Tensor, format: Format) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError
+from estoc.formats import plans
 from estoc.formats.catalog import Format, find
 
 
@@ -85,6 +86,11 @@ class Quantized:
         """The values, computed in float32 (float64 if that is asked for) and then rounded to `dtype`."""
         if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise ArgumentError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+        parts = (self.data, self.scales, self.global_scale)
+        result = plans.dequantize(self.format, self.shape, parts, self.global_divides, dtype)
+        return self._with_pytorch(dtype) if result is None else result
+
+    def _with_pytorch(self, dtype: torch.dtype) -> Tensor:
         wide, element = torch.promote_types(dtype, torch.float32), self.format.element
         count, k = math.prod(self.shape[:-1]), self.shape[-1]
         result = torch.empty((count, k), dtype=dtype, device=self.device)

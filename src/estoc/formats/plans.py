@@ -1,0 +1,133 @@
+"""Quantising and dequantising where there are kernels. What depends only on layout is done once."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from estoc.formats.catalog import Format
+from estoc.runtime import executor
+from estoc.runtime.memory import allocator
+
+Parts = tuple[Tensor, Tensor, Tensor | None]  # data, scales and the global scale
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_REMEMBERED = 1024
+_plans: dict[tuple[Any, ...], Any] = {}
+
+
+def quantize(tensor: Tensor, format: Format) -> Parts | None:
+    """None where PyTorch's operators must do it."""
+    if not _has_memory(tensor):
+        return None
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+    key = (format.name, format.element.name, *_describe(tensor))
+    plan = _plans.get(key) or _remember(key, _quantizer(tensor, format))
+    return plan(tensor)
+
+
+def dequantize(
+    format: Format, shape: torch.Size, parts: Parts, divides: bool, dtype: torch.dtype
+) -> Tensor | None:
+    """None where PyTorch's operators must do it."""
+    data, scales, overall = parts
+    tensors = (data, scales, scales if overall is None else overall)
+    if dtype == torch.float64 or not all(map(_has_memory, tensors)):
+        return None
+    key = (format.name, format.element.name, shape, divides, dtype, *map(_describe, tensors))
+    plan = _plans.get(key) or _remember(key, _dequantizer(format, shape, tensors, divides, dtype))
+    return plan(tensors)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for what stands in for a tensor while a program is traced or transformed."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN
+        and torch._C._has_storage(tensor)
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _describe(tensor: Tensor) -> tuple[Any, ...]:
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.data_ptr() & 15,
+        executor.stand_in.get(),
+    )
+
+
+def _remember(key: tuple[Any, ...], plan: Any) -> Any:
+    if len(_plans) >= _REMEMBERED:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
+
+
+def _matrix(tensor: Tensor, cols: int) -> Tensor:
+    """With its leading axes merged, and contiguous along its rows. A view, if it can be."""
+    matrix = tensor.detach().reshape(-1, cols)
+    return matrix if matrix.stride(1) == 1 or cols == 1 else matrix.contiguous()
+
+
+def _new(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    return allocator(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], dtype, device)
+
+
+def _quantizer(sample: Tensor, format: Format) -> Callable[[Tensor], Parts | None]:
+    shape, device = sample.shape, sample.device
+    runner = executor.for_device(device)
+    if runner is None or not sample.numel():
+        return lambda tensor: None
+    from estoc.formats import quantize_kernels  # imports Triton, which `import estoc` should not wait for
+
+    source = _matrix(sample, shape[-1])
+    copies, aligned = source.data_ptr() != sample.data_ptr(), source.data_ptr() % 16 == 0
+    launches = quantize_kernels.launches(
+        format, shape, source.stride(0), source.dtype, aligned, runner.machine
+    )
+    runs = [runner.prepare(launch) for launch in launches]
+    new_data = _new(format.data_shape(shape), torch.uint8, device)
+    new_scales = _new(format.scale_shape(shape), format.scale_dtype, device)
+    new_overall = _new((), torch.float32, device) if format.has_global_scale else None
+
+    def plan(tensor: Tensor) -> Parts:
+        data, scales, overall = new_data(), new_scales(), new_overall() if new_overall else None
+        source = _matrix(tensor, shape[-1]) if copies else tensor
+        slots = [source, data, scales, scales if overall is None else overall]
+        if len(runs) > 1:
+            slots.append(runner.counters())
+        for run in runs:
+            run(slots, ())
+        return data, scales, overall
+
+    return plan
+
+
+def _dequantizer(
+    format: Format, shape: torch.Size, samples: Sequence[Tensor], divides: bool, dtype: torch.dtype
+) -> Callable[[Sequence[Tensor]], Tensor | None]:
+    device = samples[0].device
+    runner = executor.for_device(device)
+    if runner is None or not shape.numel():
+        return lambda tensors: None
+    from estoc.formats import dequantize_kernel
+
+    scale_cols = samples[1].shape[-1] if samples[1].dim() else 1
+    widths = (samples[0].shape[-1], scale_cols, 1 if format.has_global_scale else scale_cols)
+    matrices = tuple(map(_matrix, samples, widths))
+    copies = any(matrix.data_ptr() != part.data_ptr() for matrix, part in zip(matrices, samples, strict=True))
+    launch = dequantize_kernel.launch(format, shape, matrices, divides, dtype, runner.machine.target)
+    run, new_result = runner.prepare(launch), _new(shape, dtype, device)
+
+    def plan(tensors: Sequence[Tensor]) -> Tensor:
+        result = new_result()
+        run([*(map(_matrix, tensors, widths) if copies else tensors), result], ())
+        return result
+
+    return plan
