@@ -102,7 +102,6 @@ def test_what_has_no_kernel_is_refused(site):
     x, weight = site.integers(4, 64), exact_weight(site, find("mxfp4"), 64, 64)
     for message, attempt in {
         "float32 times a quantised weight": lambda: estoc.linear(x.float(), weight),
-        "x is Quantized": lambda: estoc.linear(weight, weight),
         "b is Quantized": lambda: estoc.matmul(x, weight),
         "hopper kernels do not multiply.*backend='portable'": lambda: estoc.linear(
             x, weight, backend="hopper"

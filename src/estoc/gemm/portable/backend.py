@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from estoc.gemm import align, epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.portable import decoding
-from estoc.gemm.portable.kernel import Mainloop, portable_gemm
+from estoc.gemm.portable.kernel import Mainloop, multiply, portable_gemm
 from estoc.gemm.problem import Kind, Problem
 from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Launch
@@ -88,14 +89,19 @@ class Portable:
         memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 900)
         return 3 + (time**3 + memory**3) ** (1 / 3)
 
+    def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
+        """What sums a piece of work, and its own arguments."""
+        return multiply, ()
+
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         dependent = target.has("pdl")
         encoded = problem.kind == "weight_only"
         b = decoding.argument(problem.b) if encoded else strided.argument(problem.b.transposed())
+        step, format = self.step(config, problem)
         args = (
-            Mainloop(strided.argument(problem.a), b, encoded, config.tile[2], dependent),
+            Mainloop(strided.argument(problem.a), b, format, step, encoded, config.tile[2], dependent),
             scheduler.argument(partition),
             fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
             epilogue.argument(problem),

@@ -15,6 +15,8 @@ from estoc.gemm.portable import decoding
 class Mainloop(NamedTuple):
     a: strided.Strided
     b: strided.Strided | decoding.Encoded  # K x N, unless it is encoded
+    format: Any  # whatever else `multiply` needs
+    multiply: Any  # (mainloop, work, rows, cols) -> the sums
     encoded: Any
     tile_k: Any
     dependent: Any
@@ -30,7 +32,7 @@ def portable_gemm(
     rows, cols = tl.arange(0, fixup.rows)[:, None], tl.arange(0, fixup.cols)[None, :]
     for index in range(scheduler.count(schedule, tl.program_id(0))):
         work = scheduler.work(schedule, tl.program_id(0), index)
-        sums = _multiply(mainloop, work, rows, cols)
+        sums = mainloop.multiply(mainloop, work, rows, cols)
         whole = ~scheduler.is_split(schedule, work)
         if not whole:
             share = scheduler.share(schedule, work)
@@ -46,7 +48,7 @@ def portable_gemm(
 
 
 @triton.jit
-def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
         if mainloop.encoded:
