@@ -117,7 +117,7 @@ def test_what_has_no_kernel_is_refused(site):
     with pytest.raises(ValueError, match=r"x is torch\.int32"):
         estoc.linear(x.int(), weight)
     report = str(estoc.explain(estoc.linear, x, weight))
-    assert "mxfp4 weights" in report and "Chosen: portable" in report
+    assert "x mxfp4" in report and "Chosen: portable" in report
 
 
 def test_the_cpu_with_autocast_and_gradients():

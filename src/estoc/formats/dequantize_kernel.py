@@ -1,4 +1,4 @@
-"""`Quantized.dequantize` as a kernel. Its tensors are the codes, the scales, the global scale and the result."""
+"""`Quantized.dequantize` as a kernel, of the codes, the scales, the global scale and the result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
