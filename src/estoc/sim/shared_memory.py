@@ -93,12 +93,16 @@ class Allocation:
             each for each in self._writes if each[0] != region or each[1].timeline is not timeline
         ]
 
+    def in_order(self, write: Access, access: Access) -> bool:
+        """Whether the hardware itself makes `access` wait for `write`."""
+        return False
+
     def _follow_writes(self, role: Role, region: Region, access: Access, kind: Kind) -> None:
         follows = role.clock.follows
         for other, write in self._writes:
             if not region.overlaps(other):
                 continue
-            if not follows(write):
+            if not follows(write) and not self.in_order(write, access):
                 message = f"this {access.what} touches {self.memory} without having waited for {write}"
                 raise SimulationError(kind, message)
             if access.asynchronous and write in self._fences and not any(map(follows, self._fences[write])):
@@ -138,7 +142,7 @@ class Shared:
         self.shape = tuple(length * spread.parts(axis) for axis, length in enumerate(bits.shape))
         self.rank = bits.ndim
         self.numel = math.prod(self.shape)
-        self._views: dict[Any, Shared] = {}
+        self._views: dict[Any, Any] = {}
 
     @classmethod
     def allocate(cls, dtype: Any, shape: Any, layout: Any) -> "Shared":
@@ -231,6 +235,11 @@ class Shared:
     def reinterpret(self, dtype: Any = None, shape: Any = None, layout: Any = None) -> "Shared":
         format = self.format if dtype is None else format_of(dtype)
         shape = shape or self.shape
+        if hasattr(layout, "offset_bases"):
+            key: tuple[Any, ...] = ("linear", format, layout)
+            if key not in self._views:
+                self._views[key] = Linear(self, format, shape, layout)
+            return self._views[key]
         spread = self.spread if layout is None else Spread.of(layout, len(shape))
         key = ("reinterpret", format, spread, *shape)
         if key not in self._views:
@@ -260,3 +269,29 @@ class Shared:
             raise SimulationError("invalid", message)
         self.write(current_role().access("store"))
         self.bits[...] = self.format.encode(value.data)
+
+
+class Linear:
+    """Unswizzled bytes, seen through a `SharedLinearLayout`. Only `tcgen05_copy` can read such a view."""
+
+    def __init__(self, source: Shared, format: Format, shape: Any, layout: Any) -> None:
+        if getattr(source.layout, "swizzle_byte_width", None) != 0 or not source.bits.flags.c_contiguous:
+            raise SimulationError("unsupported", "only whole unswizzled tiles can be seen in a linear layout")
+        self.source, self.format, self.dtype, self.layout = source, format, format.dtype, layout
+        self.shape = tuple(shape)
+        # Each bit of an element's offset flips some bits of its coordinates.
+        places = np.zeros((1, len(shape)), np.int64)
+        for basis in layout.offset_bases:
+            places = np.concatenate([places, places ^ basis])
+        part = places.max(0) + 1
+        self.spread = Spread(tuple(map(int, bit // part)) for bit in np.array(layout.block_bases))
+        self._offsets = np.full(part, -1)
+        self._offsets[tuple(places.T)] = np.arange(len(places))
+        fits = len(places) * format.size == source.bits.nbytes and self.spread.alike == source.spread.alike
+        if not fits or self._offsets.min() < 0 or self.spread.part_shape(shape) != tuple(part):
+            raise SimulationError("invalid", f"{layout} does not lay {format}{list(shape)} over these bytes")
+
+    def gather(self, block: Block, access: Access) -> np.ndarray:
+        source = self.source.within(block)
+        source.read(access)
+        return source.bits.reshape(-1).view(self.format.stored)[self._offsets]

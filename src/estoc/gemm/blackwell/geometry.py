@@ -13,6 +13,7 @@ from estoc.device import tiles
 from estoc.gemm.problem import Problem
 
 LANES = gl.constexpr(128)  # of an SM's tensor memory, each with one row of the sums
+COLUMNS = 512  # of 32 bits in each lane
 
 
 @gluon.constexpr_function
@@ -31,8 +32,8 @@ def b_spread(down: int, across: int, sms: int) -> list[list[int]]:
 
 
 def strip_cols(cols: int, problem: Problem) -> int:
-    """How many of its row's sums a thread holds at once without spilling. Addends need registers too."""
-    return min(cols, 64 if problem.addends else 128)
+    """How many of its row's sums a thread holds at once. Addends and factors need registers too."""
+    return min(cols, 64 if problem.addends or problem.factors else 128)
 
 
 @gluon.constexpr_function

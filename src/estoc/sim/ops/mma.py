@@ -39,11 +39,18 @@ def check_depth(a: Tensor | Shared) -> None:
         raise SimulationError("invalid", f"an MMA takes 32 bytes of K, not {a.shape[1]} of {a.format}")
 
 
-def check_contiguous_in_k(a: Tensor | Shared, b: Shared) -> None:
+def check_contiguous_in_k(a: Tensor | Shared | None, b: Shared | None) -> None:
     for name, operand, axis in (("A", a, 1), ("B", b, 0)):
         if isinstance(operand, Shared) and operand.fast_axis != axis:
             message = f"this MMA cannot transpose {operand.format}, so {name} must be contiguous in K"
             raise SimulationError("invalid", message)
+
+
+def as_tf32(operand: Tensor) -> Tensor:
+    """The tensor cores ignore the low 13 bits of float32."""
+    if operand.format is not FP32:
+        return operand
+    return Tensor((operand.data.view(np.int32) & -(1 << 13)).view(np.float32), FP32)
 
 
 def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision: str | None) -> Tensor:
@@ -54,8 +61,7 @@ def multiply(a: Tensor, b: Tensor, acc: Tensor | None, result: Format, precision
     if a.format is FP32 and precision not in ("ieee", "bf16x6"):
         if precision not in (None, "tf32"):
             raise SimulationError("unsupported", f"precision {precision!r} has no model")
-        # TF32 ignores the low 13 bits.
-        left, right = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (left, right))
+        left, right = as_tf32(a).data, as_tf32(b).data
     for k in range(0, left.shape[-1], 64):
         total = _product(left[..., k : k + 64], right[..., k : k + 64, :])
         if acc is not None:

@@ -89,7 +89,7 @@ def load_for_team(tma: Any, at: Any, barrier: Any, buffer: Any, line: Any, recei
     if descriptor.memory.written:
         descriptor.memory.follow_writes(role, "TMA load", descriptor.offsets(in_tensor))
     tile = np.zeros(descriptor.map.block, descriptor.bits.dtype)
-    tile[in_box] = descriptor.bits[in_tensor]
+    tile[in_box] = descriptor.fetch(in_tensor)
     fetched = tile[0, 0, int(line) : int(line) + lines]
 
     def land(part: Shared, signal: Barrier, access: Access) -> None:

@@ -30,16 +30,22 @@ def _check_map(map: TensorMap, memory: Memory) -> None:
     """The rules of cuTensorMapEncodeTiled."""
     size = map.dtype.itemsize
     strides = [stride * size for stride in map.strides[:-1]]
-    box = (*map.block[:-1], map.swizzle_bytes // size)
+    box = (*map.block[:-1], map.swizzle_bytes // size or map.block[-1])
+    unit = 32 if map.form == "padded_fp4" else 16
     for holds, rule in (
         (1 <= len(map.shape) == len(map.strides) == len(box) <= 5, "have 1 to 5 dimensions"),
         (all(1 <= n < 1 << 31 for n in map.shape), "have sizes from 1 to 2^31 - 1"),
-        (not memory.misaligned, "start at a multiple of 16 bytes"),
+        (memory.address % unit == 0, f"start at a multiple of {unit} bytes"),
         (map.strides[-1] == 1, "have a last stride of 1"),
-        (all(stride % 16 == 0 for stride in strides), "have strides that are multiples of 16 bytes"),
+        (all(stride % unit == 0 for stride in strides), f"have strides that are multiples of {unit} bytes"),
         (all(0 <= stride < 1 << 40 for stride in strides), "have strides from 0 to 2^40 - 1 bytes"),
         (all(1 <= n <= 256 for n in box), "have a box of 1 to 256 elements a side"),
-        (map.swizzle_bytes in (32, 64, 128), "have box rows of 32, 64, or 128 bytes and more"),
+        (
+            map.form == "plain" or map.swizzle_bytes in (32, 64, 128),
+            "have box rows of 32, 64, or 128 bytes and more",
+        ),
+        (box[-1] * size % 16 == 0, "have box rows that are multiples of 16 bytes"),
+        (unit == 16 or map.shape[-1] % 64 == map.block[-1] % 64 == 0, "have whole runs of 128 padded codes"),
     ):
         if not holds:
             raise SimulationError("broken promise", f"the map of {memory.name} must {rule}: {map}")
@@ -100,6 +106,8 @@ class Descriptor:
             raise SimulationError(
                 "invalid", f"a {what} takes {len(map.block)} 32-bit coordinates, not {coord}"
             )
+        if getattr(shared.layout, "fp4_padded", False) != (map.form == "padded_fp4"):
+            raise SimulationError("invalid", f"a {map.form} box does not fit {shared.layout}")
         if shared.spread != map.spread:
             raise SimulationError("invalid", f"a box spread as {map.spread} does not fit {shared.spread}")
         corner = shared.spread.corner(role.block.rank, map.block)
@@ -118,6 +126,15 @@ class Descriptor:
             in_tensor.append(slice(start, stop))
             in_box.append(slice(start - at, stop - at))
         return tuple(in_tensor), tuple(in_box)
+
+    def fetch(self, in_tensor: Slices) -> np.ndarray:
+        """The elements as they arrive in shared memory."""
+        values = self.bits[in_tensor]
+        if not self.map.tf32:
+            return values
+        bits = values.view(np.int32)
+        nearest = bits + (0xFFF + (bits >> 13 & 1)) & -(1 << 13)  # ties go to even
+        return np.where(np.isnan(values), np.float32("nan"), nearest.view(np.float32))
 
     def offsets(self, in_tensor: Slices) -> np.ndarray:
         axes = zip(in_tensor, self.map.strides, strict=True)
@@ -146,7 +163,7 @@ def load(
 
     def land(buffer: Shared, signal: Barrier, access: Access) -> None:
         box = np.zeros(tensor_desc.map.block, tensor_desc.bits.dtype)
-        box[in_box] = tensor_desc.bits[in_tensor]
+        box[in_box] = tensor_desc.fetch(in_tensor)
         buffer.bits[...] = box.view(buffer.bits.dtype).reshape(buffer.bits.shape)
         signal.deliver(access, box.nbytes)  # zero fill counts too
 
