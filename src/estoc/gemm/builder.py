@@ -7,7 +7,7 @@ from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.gemm import families, partition
+from estoc.gemm import families, partition, slabs
 from estoc.gemm.blackwell import backend as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
@@ -16,13 +16,27 @@ from estoc.gemm.partition import Grid, Partition
 from estoc.gemm.portable import backend as portable
 from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
 from estoc.gemm.reading import Pass
+from estoc.gemm.sparse.hopper import HopperSparse
+from estoc.gemm.sparse.portable import Expanding, PortableSparse
+from estoc.gemm.split import default
+from estoc.gemm.split.hopper import HopperSplit
+from estoc.gemm.split.portable import PortableSplit
 from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
 
 _PROMISING = 1.5  # a tile's time, over the best tile's
 
 # Of those with one name, the first that does not refuse a product serves it.
-_MAINLOOPS: tuple[Backend, ...] = (*hopper.MAINLOOPS, *blackwell.MAINLOOPS, *portable.MAINLOOPS)
+_MAINLOOPS: tuple[Backend, ...] = (
+    HopperSparse(),
+    HopperSplit(),
+    *hopper.MAINLOOPS,
+    *blackwell.MAINLOOPS,
+    PortableSparse(),
+    Expanding(),
+    PortableSplit(),
+    *portable.MAINLOOPS,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class Choice:
     microseconds: float
     unsplit: bool = False  # although splitting was asked for
     backend: Backend = field(kw_only=True, compare=False)
+    parts: tuple[tuple[slabs.Slab, "Choice"], ...] = ()  # of a product in slabs; the rest describes the first
 
     @property
     def copies(self) -> list[tuple[Matrix, Matrix]]:
@@ -43,7 +58,10 @@ class Choice:
         return self.backend.launch(self.config, self.problem, self.partition, target, deterministic)
 
     def __str__(self) -> str:
-        return f"{self.config}; {self.partition}" + "".join(f"; after {each}" for each in self.passes)
+        passes = "".join(f"; after {each}" for each in self.passes)
+        in_slabs = f"; in {len(self.parts)} slabs" if self.parts else ""
+        precision = f"; as {self.problem.precision}" if self.problem.precision else ""
+        return f"{self.config}; {self.partition}{precision}{passes}{in_slabs}"
 
 
 def choose(problem: Problem, machine: Machine, options: Options) -> Choice:
@@ -61,8 +79,27 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     ):
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
-    problem = replace(problem, precision=options.precision, fast_accum=options.fast_accum)
-    backend = pick_backend(problem, machine, options)
+    refusals = []
+    for precision in default.precisions(problem, machine, options):
+        asked = replace(problem, precision=precision, fast_accum=options.fast_accum, swap=options.swap)
+        try:
+            return iter(_in_slabs(pick_backend(asked, machine, options), asked, machine, options))
+        except UnsupportedError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _in_slabs(backend: Backend, problem: Problem, machine: Machine, options: Options) -> list[Choice]:
+    cut = slabs.cut(problem, backend.reading)
+    if not cut:
+        return list(_priced(backend, problem, machine, options))
+    distinct = {slab.problem for slab in cut}
+    best = {each: min(_priced(backend, each, machine, options), key=rank) for each in distinct}
+    parts = tuple((slab, best[slab.problem]) for slab in cut)
+    return [replace(parts[0][1], parts=parts, microseconds=sum(choice.microseconds for _, choice in parts))]
+
+
+def _priced(backend: Backend, problem: Problem, machine: Machine, options: Options) -> Iterator[Choice]:
     decomposition = "data_parallel" if options.batch_invariant else options.decomposition
     splits = options.splits if decomposition != "stream_k" else None
     wants_split = splits > 1 if splits else decomposition in ("split_k", "stream_k")
@@ -104,7 +141,7 @@ def mainloop(name: str, problem: Problem, target: Target) -> Backend | None:
 
 def refusal(name: str, problem: Problem, target: Target) -> str | None:
     if backend := mainloop(name, problem, target):
-        return backend.refusal(problem, target)
+        return backend.refusal(problem, target) or slabs.refusal(problem, backend.reading)
     return f"the {name} kernels do not multiply {problem.a.type_name} by {problem.b.type_name}"
 
 

@@ -11,6 +11,11 @@ from estoc.runtime.memory import allocator
 
 
 class Plan:
+    """`tensors` are a, b, out, the addends and the extras; `floats` are alpha and the addends' scales."""
+
+    def __new__(cls, choice: Choice, *rest: Any) -> Any:
+        return _InSlabs(choice, *rest) if choice.parts else super().__new__(cls)
+
     def __init__(
         self, choice: Choice, executor: Executor, device: torch.device, deterministic: bool = True
     ) -> None:
@@ -27,7 +32,6 @@ class Plan:
         self._multiply = executor.prepare(choice.launch(target, deterministic))
 
     def __call__(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
-        """`tensors` are a, b, out, the addends and the extras; `floats` are alpha and the addends' scales."""
         # Slots that this plan does not use hold the output, which the kernel never reaches through them.
         slots: list[Any] = [*tensors[: self._slot], *[tensors[2]] * self._spare]
         if self._partials:
@@ -39,3 +43,19 @@ class Plan:
             for run in self._passes:
                 run(slots, ())
         self._multiply(slots, floats)
+
+
+class _InSlabs:
+    """One plan after another, on windows of the tensors. Each reuses the last one's temporaries."""
+
+    def __init__(self, choice: Choice, *rest: Any) -> None:
+        plans = {each: Plan(each, *rest) for each in {each for _, each in choice.parts}}
+        self._parts = [(slab.windows, plans[each]) for slab, each in choice.parts]
+
+    def __call__(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
+        for windows, plan in self._parts:
+            views = list(tensors)
+            for slot, start, span in windows:
+                whole = tensors[slot].detach()
+                views[slot] = whole.as_strided((span,), (1,), int(whole.storage_offset()) + start)
+            plan(views, floats)

@@ -38,6 +38,7 @@ class Matrix:
     base_aligned: bool = True
     encoding: Encoding | None = None
     metadata: "Matrix | None" = None  # of a sparse operand, whose own elements are the kept half
+    pieces: "tuple[Matrix, ...]" = ()  # of a float32 operand that a pass has cut into bfloat16
 
     @property
     def depth(self) -> int:
@@ -114,8 +115,9 @@ class Problem:
     batch: tuple[int, int] = (1, 1)
     factors: tuple[Factor, ...] = ()
     extras: int = 0  # tensors after the addends: scales and metadata
-    precision: Precision | None = None  # of float32 operands
+    precision: Precision | None = None  # of float32 operands; to a mainloop, None means FMA
     fast_accum: bool = False  # FP8 sums stay in the tensor cores
+    swap: bool | None = None  # if the caller has fixed it; some mainloops' passes depend on the frame
 
     @property
     def kind(self) -> Kind:

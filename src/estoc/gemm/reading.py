@@ -32,4 +32,5 @@ class Reading:
 
 def free_slot(problem: Problem) -> int:
     """The first slot that neither the call nor a temporary operand has."""
-    return max(problem.copy_slot, problem.a.slot + 1, problem.b.slot + 1)
+    operands = (problem.a, problem.b, *problem.a.pieces, *problem.b.pieces)
+    return max(problem.copy_slot, *(operand.slot + 1 for operand in operands))

@@ -1,0 +1,1 @@
+"""Products in which one operand is 2:4 sparse."""

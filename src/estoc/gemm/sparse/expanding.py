@@ -1,0 +1,55 @@
+"""A mainloop for the portable kernel that puts a 2:4 operand's zeros back in registers.
+
+It serves what the sparse tensor cores of every chip cannot: FP8, and float32 that must not be rounded.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from estoc.formats import codes
+from estoc.gemm import scheduler, strided
+
+
+class Mainloop(NamedTuple):
+    kept: strided.Strided
+    dense: strided.Strided  # K x N
+    metadata: strided.Strided
+    codings: Any  # of the two, if they are FP8 bytes
+    multiply: Any
+    tile_k: Any  # what one word of metadata describes
+    dependent: Any
+
+
+@triton.jit
+def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    exact: tl.constexpr = mainloop.kept.base.dtype.element_ty == tl.int8
+    sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.int32 if exact else tl.float32)
+    depth, half = tl.arange(0, mainloop.tile_k)[:, None], tl.arange(0, mainloop.tile_k // 2)[None, :]
+    for k in range(work.k_begin, work.k_end):
+        kept = strided.load(mainloop.kept, strided.Block(work.batch, work.row, k * half.shape[1], rows, half))
+        words = strided.load(mainloop.metadata, strided.Block(work.batch, work.row, k, rows, k * 0))
+        dense = strided.load(
+            mainloop.dense, strided.Block(work.batch, k * mainloop.tile_k, work.col, depth, cols)
+        )
+        if len(mainloop.codings) > 0:
+            kept = codes.decode(kept, mainloop.codings[0]).to(tl.float16)
+            dense = codes.decode(dense, mainloop.codings[1]).to(tl.float16)
+        sums = tl.dot(_expand(kept, words), dense, sums, input_precision="ieee", out_dtype=sums.dtype)
+    return sums
+
+
+@triton.jit
+def _expand(kept: tl.tensor, words: tl.tensor) -> tl.tensor:
+    nibbles = (words >> 4 * tl.arange(0, 16)[None, :]).to(tl.int32) & 15
+    zero = tl.zeros(nibbles.shape, kept.dtype)
+    if kept.dtype == tl.float32:
+        dense = tl.join(tl.where(nibbles < 8, kept, zero), tl.where(nibbles < 8, zero, kept))
+    else:
+        first, second = tl.split(tl.reshape(kept, (kept.shape[0], 16, 2)))
+        places: tl.tuple = ()
+        for place in tl.static_range(4):
+            places += (tl.where(nibbles & 3 == place, first, tl.where(nibbles >> 2 == place, second, zero)),)
+        dense = tl.join(tl.join(places[0], places[2]), tl.join(places[1], places[3]))
+    return tl.reshape(dense, (kept.shape[0], 2 * kept.shape[1]))

@@ -1,0 +1,124 @@
+"""Split float32 on Hopper. A pass cuts the smaller operand; the kernel cuts the other in registers."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from estoc.arch import Machine
+from estoc.device import tiles
+from estoc.gemm import align, scheduler
+from estoc.gemm.config import Config, KernelSchedule
+from estoc.gemm.hopper import backend, estimate
+from estoc.gemm.hopper import ring as rings
+from estoc.gemm.partition import Partition
+from estoc.gemm.problem import Kind, Problem
+from estoc.gemm.reading import Reading
+from estoc.gemm.split import cut, pieces, repair
+
+_TILES = ((128, 128, 32), (128, 64, 32), (128, 32, 32), (128, 16, 32), (64, 32, 32))
+_CARRY_FROM = 2048  # a shorter K loses too little to rounding to pay for carrying it
+CARRY = None
+
+
+class Format(NamedTuple):
+    repair: repair.Repair
+    products: Any
+    carries: Any
+
+
+class HopperSplit(backend.Hopper):
+    kinds: tuple[Kind, ...] = ("fp32",)
+
+    def format_refusal(self, problem: Problem) -> str | None:
+        return pieces.refusal(problem, "the Hopper kernels")
+
+    def reading(self, problem: Problem) -> Reading:
+        swap = (
+            problem.bytes_of(problem.a) < problem.bytes_of(problem.b)
+            if problem.swap is None
+            else problem.swap
+        )
+        side = 0 if swap else 1
+        copied = align.reading(problem, lambda operand: operand.slot == side or operand.mappable)
+        return copied.then(cut.reading(copied.problem, (side,)))
+
+    def tiles(self, problem: Problem) -> tuple[backend.Entry, ...]:
+        return tuple((tile, "swap" if problem.a.pieces else "") for tile in _TILES)
+
+    def schedules(self) -> tuple[KernelSchedule, ...]:
+        return ("cooperative",)
+
+    def tile_rule(self, config: Config, problem: Problem) -> str | None:
+        m, n, k = config.tile
+        if m not in (64, 128) or n not in (16, 32, 64, 128) or k not in (32, 64):
+            sides = "an M of 64 or 128, an N of 16, 32, 64 or 128 and a K of 32 or 64"
+            return f"a split float32 tile has {sides}, not {config.tile}"
+        return None if problem.b.pieces else "the operand that is cut into pieces lies along tile N"
+
+    def stage_bytes(self, config: Config, problem: Problem) -> int:
+        m, n, k = config.tile
+        return (4 * m + 2 * pieces.count(problem.precision) * n) * k
+
+    def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
+        load, count = (
+            estimate.load_of(config, problem, partition, machine),
+            len(pieces.products(problem.precision)),
+        )
+        m, n, k = config.tile
+        # A lone consumer cannot cut one step's operand under another's MMAs.
+        cutting = k / 64 * (5 if m == 64 else 0)
+        mmas = max(count * m * max(n, 32) * k / 64**3 + cutting, k / 64 * 7)
+        load = load._replace(mmas=mmas, narrow_mmas=0, l2_lines=1.25 * load.l2_lines, heavy=True)
+        return estimate.microseconds(load, estimate.RATES)
+
+    def feeds(
+        self, config: Config, problem: Problem
+    ) -> tuple[tuple[rings.Feed, ...], tuple[rings.Feed, ...]]:
+        k = config.tile[2]
+        b = tuple(feed for piece in problem.b.pieces for feed in backend.b_feeds(config, problem, piece, k))
+        return backend.a_feeds(config, problem, problem.a, k), b
+
+    def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
+        products = pieces.products(problem.precision, config.swap)
+        carries = problem.k >= _CARRY_FROM and problem.precision != "bf16x3"
+        return multiply, Format(
+            repair.argument(problem, config.tile[2]), products, carries if CARRY is None else CARRY
+        )
+
+
+@gluon.jit
+def multiply(
+    mainloop: rings.Mainloop,
+    ring: rings.Ring,
+    work: scheduler.Work,
+    first: gl.tensor,
+    consumer: gl.constexpr,
+    chunk_cols: gl.constexpr,
+) -> gl.tuple:
+    """While one consumer's MMAs run, the other adds up its last step and cuts its next."""
+    layout: gl.constexpr = tiles.wgmma_operand(mainloop.cols)
+    total = tiles.wgmma_zeros(mainloop.rows, mainloop.cols)
+    part = total
+    for step in range(first, first + (work.k_end - work.k_begin)):
+        stage = rings.wait(ring, step)
+        a = pieces.split(rings.a_tile(mainloop, ring, 0, stage, consumer).load(layout), len(mainloop.b))
+        issued = hopper.warpgroup_mma_init(part)
+        for index in gl.static_range(len(mainloop.format.products)):
+            issued = hopper.warpgroup_mma(
+                a[mainloop.format.products[index][0]],
+                rings.b_tile(mainloop, ring, mainloop.format.products[index][1], stage),
+                issued,
+                use_acc=index > 0 or mainloop.format.carries,
+                is_async=True,
+            )
+        part = hopper.warpgroup_mma_wait(0, (issued,) + a)[0]
+        rings.release(mainloop, ring, step)
+        if mainloop.format.carries:
+            total, part = pieces.promote(total, part)
+        else:
+            total += part
+    chunks = tiles.column_chunks(total, chunk_cols, tiles.wgmma_sums(chunk_cols))
+    rows, cols = tiles.indices(mainloop.rows, chunk_cols, tiles.wgmma_sums(chunk_cols))
+    return repair.finish(mainloop.format.repair, work, chunks, rows, cols)
