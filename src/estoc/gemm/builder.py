@@ -8,7 +8,7 @@ from typing import Any
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
 from estoc.gemm import families, partition, slabs
-from estoc.gemm.blackwell import backend as blackwell
+from estoc.gemm.blackwell import mainloops as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
 from estoc.gemm.options import BACKENDS, Options

@@ -201,6 +201,3 @@ def _chunk_cols(config: Config, problem: Problem) -> int:
 
 def _buffers(config: Config, problem: Problem) -> int:
     return min(2, config.tile[1] // _chunk_cols(config, problem))
-
-
-MAINLOOPS = (Blackwell(),)
