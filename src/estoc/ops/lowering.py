@@ -23,17 +23,24 @@ class Form:
 
 
 def check(
-    form: Form, inputs: Sequence[Any], out: Tensor | None, out_dtype: torch.dtype | None
+    form: Form,
+    inputs: Sequence[Any],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    also: tuple[type, ...] = (),
 ) -> tuple[tuple[int, ...], torch.dtype]:
-    """The output's shape and type, or an error that names the argument at fault."""
+    """The output's shape and type, or an error that names the argument at fault.
+
+    Tensors with a dispatch of their own are refused, unless their type is among `also`.
+    """
     named = dict(zip(form.names, inputs, strict=True)) | ({} if out is None else {"out": out})
     (first, a), (second, b), *_ = named.items()
     for name, tensor in named.items():
         if type(tensor) in PACKINGS and form.transposed and name in form.names[:2]:
             for part in PACKINGS[type(tensor)].parts(tensor):
-                _check_plain(f"a part of {name}", part)
+                _check_plain(f"a part of {name}", part, also)
         else:
-            _check_plain(name, tensor)
+            _check_plain(name, tensor, also)
         if tensor.device != a.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but {first} is on {a.device}")
     packed.check_sparse(a, b, form.names)
@@ -46,10 +53,8 @@ def check(
     if dtype not in allowed:
         name, operands = "out_dtype" if out_dtype else "out", dict.fromkeys(map(type_name, (a, b)))
         raise ArgumentError(f"{name} is {dtype!r}, which a product of {' and '.join(operands)} cannot give")
-    if out is not None and out.dtype != dtype:
-        raise ArgumentError(f"out is {out.dtype}, but out_dtype is {dtype}")
 
-    shape = _product_shape(form, packed.stand_in(a), packed.stand_in(b))
+    shape = product_shape(form, a.shape, b.shape)
     for name, addend in zip(form.names[2:], inputs[2:], strict=True):
         if addend.dtype not in dtypes.addends(*types, dtype):
             given = f"{first} is {type_name(a)} and the output {dtype}"
@@ -58,27 +63,34 @@ def check(
             raise ArgumentError(
                 f"{name} has shape {tuple(addend.shape)}, which does not broadcast to {shape}"
             )
-    if out is not None and out.shape != shape and out.numel():
-        raise ArgumentError(f"out has shape {tuple(out.shape)}, but the product has shape {shape}")
+    if out is not None:
+        check_out(out, shape, dtype)
     return shape, dtype
 
 
-def _product_shape(form: Form, a: Tensor, b: Tensor) -> tuple[int, ...]:
+def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if out.dtype != dtype:
+        raise ArgumentError(f"out is {out.dtype}, but out_dtype is {dtype}")
+    if out.shape != shape and out.numel():
+        raise ArgumentError(f"out has shape {tuple(out.shape)}, but the product has shape {tuple(shape)}")
+
+
+def product_shape(form: Form, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     first, second = form.names[:2]
-    for name, tensor in ((first, a), (second, b)):
-        if tensor.dim() == 0 or (form.matrices_only and tensor.dim() != 2):
+    for name, shape in ((first, a), (second, b)):
+        if len(shape) == 0 or (form.matrices_only and len(shape) != 2):
             wanted = "2 dimensions" if form.matrices_only else "at least 1 dimension"
-            raise ArgumentError(f"{name} must have {wanted}, but has shape {tuple(tensor.shape)}")
-    if form.transposed and b.dim() > 2:
-        raise ArgumentError(f"{second} must have 1 or 2 dimensions, but has shape {tuple(b.shape)}")
-    left, right = as_matrices(form, a, b)
-    shapes = f"{first} {tuple(a.shape)} and {second} {tuple(b.shape)} cannot be multiplied"
-    if left.shape[-1] != right.shape[-2]:
-        raise ArgumentError(f"{shapes}: K is {left.shape[-1]} in {first} and {right.shape[-2]} in {second}")
-    batch = _broadcast(left.shape[:-2], right.shape[:-2])
-    if batch is None:
+            raise ArgumentError(f"{name} must have {wanted}, but has shape {tuple(shape)}")
+    if form.transposed and len(b) > 2:
+        raise ArgumentError(f"{second} must have 1 or 2 dimensions, but has shape {tuple(b)}")
+    k, *n = b[::-1] if form.transposed else b[-2:]
+    batch = _broadcast(a[:-2], b[:-2])
+    if a[-1] != k or batch is None:
+        shapes = f"{first} {tuple(a)} and {second} {tuple(b)} cannot be multiplied"
+        if a[-1] != k:
+            raise ArgumentError(f"{shapes}: K is {a[-1]} in {first} and {k} in {second}")
         raise ArgumentError(f"{shapes}: their batch dimensions do not broadcast")
-    return (*batch, *a.shape[-2:-1], *(right.shape[-1:] if b.dim() > 1 else ()))
+    return (*batch, *a[-2:-1], *n)
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -151,7 +163,7 @@ def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int
     return merged
 
 
-def _check_plain(name: str, tensor: object) -> None:
+def _check_plain(name: str, tensor: object, also: tuple[type, ...]) -> None:
     """Refuse anything whose values are not simply what lies at its address."""
     if type(tensor) in PACKINGS:
         rule = f"{name} is {type(tensor).__name__}, which only an operand of estoc.linear may be"
@@ -160,7 +172,7 @@ def _check_plain(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UnsupportedError(f"{name} is sparse, nested or quantised", f"a dense {name}")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(tensor, also):
         raise UnsupportedError(
             f"{name} is a {type(tensor).__name__}, which has its own dispatch", "a plain tensor"
         )

@@ -29,7 +29,18 @@ class RowScale:
 
     slot: int
     step: int
+    aligned: bool
     divides: bool = False
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's packed share of a weight that was a DTensor, whose names it has."""
+
+    local: Packed
+    shape: torch.Size
+    device_mesh: Any
+    placements: tuple[Any, ...]
 
 
 class Packing(Protocol):
@@ -51,6 +62,9 @@ class Packing(Protocol):
 
     def flattened(self, operand: Any) -> Any:
         """The same rows in two dimensions."""
+
+    def rows(self, operand: Any, start: int, stop: int) -> Any:
+        """Of a matrix, from a multiple of 128."""
 
 
 class _QuantizedPacking:
@@ -81,7 +95,7 @@ class _QuantizedPacking:
         if data is None or scales is None or _has_ragged_blocks(operand):
             return None
         if not format.block[1]:
-            return data, [RowScale(extra, scales.strides[0])]
+            return data, [RowScale(extra, scales.strides[0], scales.base_aligned)]
         data = replace(data, encoding=Encoding(format, scales, k))
         if format.element.bits == 4 and operand.data.data_ptr() % 32:  # TMA needs that to spread FP4 out
             data = replace(data, base_aligned=False)
@@ -90,7 +104,7 @@ class _QuantizedPacking:
         factors = part_matrix(extra + 1, operand.global_scale[..., None], torch.float32)
         if factors is None:
             return None
-        return data, [RowScale(extra + 1, factors.strides[0], operand.global_divides)]
+        return data, [RowScale(extra + 1, factors.strides[0], factors.base_aligned, operand.global_divides)]
 
     def flattened(self, operand: Quantized) -> Quantized:
         format, scales, factor = operand.format, operand.scales, operand.global_scale
@@ -105,6 +119,16 @@ class _QuantizedPacking:
             as_rows(scales) if scales.dim() else scales,
             factor.flatten() if factor is not None and factor.dim() else factor,
             operand.global_divides,
+        )
+
+    def rows(self, operand: Quantized, start: int, stop: int) -> Quantized:
+        scales, factor, height = operand.scales, operand.global_scale, operand.format.block[0]
+        return replace(
+            operand,
+            shape=torch.Size((stop - start, operand.shape[1])),
+            data=operand.data[start:stop],
+            scales=scales[start // height : -(-stop // height)] if height else scales,
+            global_scale=factor[start:stop] if factor is not None and factor.dim() else factor,
         )
 
 
@@ -138,13 +162,25 @@ class _SparsePacking:
         values = replace(values, metadata=part_matrix(extra, operand.metadata.T, torch.int64))
         if operand.scales is None:
             return values, []
-        return values, [RowScale(extra + 1, int(operand.scales.numel() > 1))]
+        aligned = operand.scales.data_ptr() % ALIGNMENT == 0
+        return values, [RowScale(extra + 1, int(operand.scales.numel() > 1), aligned)]
 
     def flattened(self, operand: Sparse) -> Sparse:
         return operand
 
+    def rows(self, operand: Sparse, start: int, stop: int) -> Sparse:
+        metadata, scales = operand.metadata[:, start : stop + stop % 2].contiguous(), operand.scales
+        scales = scales[start:stop] if scales is not None and scales.dim() else scales
+        return Sparse.from_parts(
+            (stop - start, operand.shape[1]), operand.values[start:stop], metadata, scales
+        )
+
 
 PACKINGS: dict[type, Packing] = {Quantized: _QuantizedPacking(), Sparse: _SparsePacking()}
+
+
+def assemble(spelling: str, k: int, parts: Sequence[Tensor]) -> Any:
+    return PACKINGS[Sparse if spelling == "sparse" else Quantized].assemble(spelling, k, parts)
 
 
 def check_sparse(x: Any, weight: Any, names: Sequence[str]) -> None:
@@ -223,7 +259,9 @@ def encode(problem: Problem, inputs: Sequence[Any]) -> Problem | None:
             extras += len(packing.parts(operand)) - 1
             for scale in scales:
                 steps = (0, scale.step) if slot else (scale.step, 0)
-                matrix = Matrix(scale.slot, torch.float32, problem.out.shape, steps, base_aligned=False)
+                matrix = Matrix(
+                    scale.slot, torch.float32, problem.out.shape, steps, base_aligned=scale.aligned
+                )
                 factors.append(Factor(matrix, scale.divides))
     return replace(problem, a=sides[0], b=sides[1], factors=tuple(factors), extras=extras)
 

@@ -1,18 +1,24 @@
 """matmul, addmm and linear. Semantics and errors follow the PyTorch functions of the same names."""
 
+import contextlib
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from estoc.errors import ArgumentError
+from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats.sparse import Sparse
-from estoc.ops import call, dtypes, lowering, packed
+from estoc.formats.traced import is_traced
+from estoc.ops import call, dtypes, gradients, lowering, packed, traced
 from estoc.ops.lowering import Form
-from estoc.ops.packed import Operand
+from estoc.ops.packed import PACKINGS, Operand, Share
+from estoc.runtime import executor
 
+DIRECT = frozenset((Tensor, torch.nn.Parameter, *PACKINGS))  # surely neither traced nor sharded
 MATMUL = Form(("a", "b"))
 _ADDMM = Form(("a", "b", "c"), matrices_only=True)
 _LINEAR = {
@@ -75,16 +81,42 @@ def product(
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Tensor:
-    if torch.compiler.is_compiling():  # a launch cannot be traced, so the graph breaks around it
-        return torch.compiler.disable(product)(form, inputs, floats, out, out_dtype, options)
     if torch._C._is_any_autocast_enabled() and out is None:
-        inputs, options = _autocast_product(inputs, options)
+        inputs, options = autocast_product(inputs, options)
+    if is_compiling() or type(inputs[0]) not in DIRECT or type(inputs[1]) not in DIRECT:
+        if is_sharded(inputs):
+            return _sharded(form, inputs, floats, out, out_dtype, options)
+        if is_compiling() or any(map(is_traced, inputs)):
+            return traced.product(form, inputs, floats, out, out_dtype, options)
     tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs, out)
     if not tracked and forward_ad._current_level < 0:
         return call.run(form, inputs, floats, out, out_dtype, options)
     if out is not None:
         raise ArgumentError("out= does not support automatic differentiation, but an argument requires grad")
     return _Product.apply(form, floats, out_dtype, options, *inputs)
+
+
+def is_sharded(tensors: Sequence[Any]) -> bool:
+    """By name, since importing DTensor takes a second."""
+    return any(type(each).__name__ == "DTensor" or type(each) is Share for each in tensors)
+
+
+def _sharded(
+    form: Form,
+    inputs: tuple[Any, ...],
+    floats: tuple[float, ...],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Tensor:
+    from estoc.ops import sharded
+
+    if out is not None:
+        raise UnsupportedError("a product of DTensors takes no out=", "the same call without it")
+    shape = lowering.product_shape(form, inputs[0].shape, inputs[1].shape)
+    return sharded.product(
+        lambda local: product(form, local, floats, None, out_dtype, options), form, inputs, shape
+    )
 
 
 def autocast(tensor: Any) -> Any:
@@ -98,7 +130,7 @@ def _is_autocast(tensor: Any) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
-def _autocast_product(
+def autocast_product(
     inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     cast, weight = tuple(map(autocast, inputs)), inputs[1]
@@ -110,53 +142,38 @@ def _autocast_product(
     return cast, options
 
 
-def _backward_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Tiles and splits were chosen for the forward shape; these are promises that carry over."""
-    return {name: options[name] for name in ("deterministic", "backend", "precision") if name in options}
-
-
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        form: Form,
-        floats: tuple[float, ...],
-        out_dtype: Any,
-        options: dict[str, Any],
-        *inputs: Any,
+        ctx: Any, form: Form, floats: tuple[float, ...], out_dtype: Any, options: dict[str, Any], *inputs: Any
     ) -> Tensor:
         result = call.run(form, inputs, floats, None, out_dtype, options)
-        ctx.save_for_backward(*(side if isinstance(side, Tensor) else None for side in inputs[:2]))
-        ctx.packed = [None if isinstance(side, Tensor) else side for side in inputs[:2]]
-        ctx.form, ctx.floats = form, floats
+        a, b = inputs[:2]
+        ctx.packed = [side if type(side) in PACKINGS else None for side in (a, b)]
+        # A constant weight has no gradient, which is all that x would be needed for.
+        ctx.save_for_backward(None if any(ctx.packed) else a, None if ctx.packed[1] else b)
+        ctx.form, ctx.floats, ctx.dtype = form, floats, packed.dtype_of(a)
         ctx.addend_shapes = [addend.shape for addend in inputs[2:]]
-        ctx.options = _backward_options(options)
+        ctx.options, ctx.stand_in = gradients.carried(options), executor.stand_in.get()
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = (side or tensor for side, tensor in zip(ctx.packed, ctx.saved_tensors, strict=True))
-        needs = ctx.needs_input_grad[4:]
-        if any(needs[:2]) and (any(ctx.packed) or 1 in (a.itemsize, b.itemsize)):
-            wide = torch.promote_types(grad.dtype, torch.float32)  # 16 bits would round the scales
-            a, b = packed.dense(a, wide), packed.dense(b, wide)
-        a, b = packed.stand_in(a), packed.stand_in(b)
-        left, right = lowering.as_matrices(ctx.form, a, b)
-        rows = lowering.like_matrices(grad.to(a.dtype) if any(needs[:2]) else grad, a, b)
+        needs, alpha = ctx.needs_input_grad[4:], ctx.floats[0]
+        # Autograd may call from a thread of its own, which does not know who ran the forward pass.
+        with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
+            if not ctx.packed[1]:
+                sides = gradients.of_operands(_uncast, ctx.form, a, b, grad, alpha, needs[:2], ctx.options)
+            elif needs[0]:
+                sides = gradients.through_weight(_uncast, grad, b, ctx.dtype, alpha, ctx.options), None
+            else:
+                sides = None, None
+        addends = gradients.of_addends(grad, ctx.addend_shapes, ctx.floats[1:], needs[2:])
+        return None, None, None, None, *sides, *addends
 
-        def times(first: Tensor, second: Tensor) -> Tensor:
-            return product(MATMUL, (first, second), ctx.floats[:1], None, None, ctx.options)
 
-        grad_a = times(rows, right.mT.conj()).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
-        grad_b = None
-        if needs[1]:
-            if right.dim() == 2:  # one sum over the whole batch, with no gradient for each of its members
-                left, rows = left.flatten(0, -2), rows.flatten(0, -2)
-            grad_b = times(rows.mT, left.conj()) if ctx.form.transposed else times(left.mT.conj(), rows)
-            grad_b = grad_b.sum_to_size(b.shape) if b.dim() > 1 else grad_b.reshape(b.shape)
-        addends = zip(ctx.addend_shapes, ctx.floats[1:], needs[2:], strict=True)
-        summed = [
-            (grad if scale == 1 else grad * scale).sum_to_size(shape) if need else None
-            for shape, scale, need in addends
-        ]
-        return None, None, None, None, grad_a, grad_b, *summed
+def _uncast(*arguments: Any) -> Tensor:
+    """A product whose types are settled already."""
+    with torch._C._DisableAutocast():
+        return product(*arguments)

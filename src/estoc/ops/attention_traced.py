@@ -1,0 +1,148 @@
+"""Attention as `torch.library` operators, for torch.compile and torch.export."""
+
+import ast
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from estoc.fmha.request import Operands, Results, Settings, needs_lse_rest
+from estoc.ops import attention_call as call
+from estoc.ops import traced
+from estoc.ops.attention_torch import wide_type
+
+_DIFFERENTIABLE = 5  # q, k, v, the bias and the sinks
+_TENSORS = ", ".join(f"Tensor{'' if name in 'qkv' else '?'} {name}" for name in Operands._fields)
+# These may be symbols while a graph is traced. The other settings are constants, which the recipe holds.
+_SETTINGS = (
+    "float? scale, float? softcap, float dropout, SymInt? left, SymInt? right, "
+    "ScalarType? out_dtype, str recipe"
+)
+_OWN = ("scale", "softcap", "dropout", "window", "out_dtype")
+_COUNT = len(Operands._fields)
+
+
+def _spelled(settings: Settings) -> tuple[Any, ...]:
+    rest = {name: getattr(settings, name) for name in Settings._fields if name not in _OWN}
+    left, right = (None, None) if settings.window is None else settings.window
+    rest["causal"] = bool(settings.causal)
+    numbers = (settings.scale, settings.softcap, settings.dropout, left, right)
+    return *numbers, settings.out_dtype, traced.literal(rest)
+
+
+def _read(arguments: tuple[Any, ...]) -> tuple[Operands, Settings]:
+    scale, softcap, dropout, left, right, out_dtype, recipe = arguments[_COUNT:]
+    window = None if left is None and right is None else (left, right)
+    own: dict[str, Any] = dict(zip(_OWN, (scale, softcap, dropout, window, out_dtype), strict=True))
+    return Operands(*arguments[:_COUNT]), Settings(**own, **ast.literal_eval(recipe)[0])
+
+
+def forward(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor]:
+    out, lse, _ = torch.ops.estoc.attention(*operands, *_spelled(settings))
+    return out, lse
+
+
+def backward(
+    operands: Operands,
+    settings: Settings,
+    results: Results,
+    grad: Tensor,
+    grad_lse: Tensor | None,
+    bias: bool,
+) -> list[Tensor | None]:
+    """As `attention_call.backward`."""
+    found = torch.ops.estoc.attention_backward(*results, grad, grad_lse, bias, *operands, *_spelled(settings))
+    return [each if wanted else None for each, wanted in zip(found, _wanted(operands, bias), strict=True)]
+
+
+def _wanted(operands: Operands, bias: bool) -> tuple[bool, ...]:
+    return True, True, True, bias, operands.sinks is not None
+
+
+@torch.library.custom_op(
+    "estoc::attention", mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+)
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, rest = call.forward(*_read(arguments), True)
+    assert lse is not None
+    return out, lse, lse.new_empty(0) if rest is None else rest
+
+
+@_forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    """The checks would fix sizes, so they wait for the real call."""
+    operands, settings = _read(arguments)
+    seen, q = operands.rows_first(settings.heads_first), operands.q
+    blank = call.blank_output(seen, settings)
+    blank = blank.transpose(1, 2) if settings.heads_first else blank
+    lse = q.new_empty(seen.score_shape[:3], dtype=wide_type(q.dtype))
+    rest = lse.new_empty(lse.shape if needs_lse_rest(operands.additive, q.dtype) else 0)
+    return q.new_empty_strided(blank.shape, blank.stride(), dtype=blank.dtype), lse, rest
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_COUNT])
+    ctx.settings = inputs[_COUNT:]
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    out, lse, rest, *tensors = ctx.saved_tensors
+    operands, settings = _read((*tensors, *ctx.settings))
+    results = Results(out, lse, rest if needs_lse_rest(operands.additive, operands.q.dtype) else None)
+    grad = torch.zeros_like(out) if grad is None else grad
+    found = backward(operands, settings, results, grad, grad_lse, ctx.needs_input_grad[3])
+    return *found, *[None] * (_COUNT + len(ctx.settings) - len(found))
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+
+
+@torch.library.custom_op(
+    "estoc::attention_backward",
+    mutates_args=(),
+    schema="(Tensor out, Tensor lse, Tensor? lse_rest, Tensor grad, Tensor? grad_lse, bool bias_grad, "
+    f"{_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def _backward(
+    out: Tensor,
+    lse: Tensor,
+    rest: Tensor | None,
+    grad: Tensor,
+    grad_lse: Tensor | None,
+    bias: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    operands, settings = _read(arguments)
+    found = call.backward(operands, settings, Results(out, lse, rest), grad, grad_lse, bias)
+    blanks = _blank_gradients(operands, bias, "meta")
+    return tuple(
+        out.new_empty(0)
+        if each is None
+        else each
+        if each.stride() == blank.stride()
+        else torch.empty_like(blank, device=out.device).copy_(each)
+        for each, blank in zip(found, blanks, strict=True)
+    )
+
+
+@_backward.register_fake
+def _(
+    out: Tensor,
+    lse: Tensor,
+    rest: Tensor | None,
+    grad: Tensor,
+    grad_lse: Tensor | None,
+    bias: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    return _blank_gradients(_read(arguments)[0], bias, out.device)
+
+
+def _blank_gradients(operands: Any, bias: bool, device: Any) -> tuple[Tensor, ...]:
+    """Each is laid out as its operand is. One that is not wanted is empty."""
+    return tuple(
+        torch.empty_like(like, device=device) if wanted else operands.q.new_empty(0, device=device)
+        for like, wanted in zip(operands[:_DIFFERENTIABLE], _wanted(operands, bias), strict=True)
+    )

@@ -1,0 +1,157 @@
+"""Products as `torch.library` operators, for torch.compile and torch.export. Eager calls never enter them.
+
+An operand crosses the boundary as the list of its parts. The recipe, a Python literal, holds the rest.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from estoc.formats.traced import TRACERS
+from estoc.ops import call, gradients, lowering, packed
+from estoc.ops.lowering import Form
+from estoc.ops.packed import PACKINGS
+
+
+def product(
+    form: Form,
+    inputs: Sequence[Any],
+    floats: Sequence[float],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Tensor:
+    (a, a_spelling), (b, b_spelling) = taken_apart(inputs[0]), taken_apart(inputs[1])
+    recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, options)
+    depths = [side.shape[-1] if type(side) in PACKINGS else 0 for side in inputs[:2]]
+    dtype = out_dtype if out is None or out_dtype else out.dtype
+    result = torch.ops.estoc.product(a, b, list(inputs[2:]), depths, floats[0], floats[-1], dtype, recipe)
+    if out is None:
+        return result
+    if out.numel() == 0:
+        out.resize_(result.shape)
+    lowering.check_out(out, result.shape, result.dtype)
+    return out.copy_(result)
+
+
+def taken_apart(operand: Any) -> tuple[list[Tensor], str]:
+    if type(operand) not in PACKINGS:
+        return [operand], ""
+    packing = PACKINGS[type(operand)]
+    return list(packing.parts(operand)), packing.spelling(operand)
+
+
+def literal(*items: Any) -> str:
+    return repr(items)
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes.
+literal._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
+    names, transposed, matrices_only, *spellings, options = ast.literal_eval(recipe)
+    return _form(names, transposed, matrices_only), spellings, options
+
+
+_form = functools.cache(Form)
+
+
+def _inputs(recipe: str, sides: Sequence[list[Tensor]], depths: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(
+        packed.assemble(spelling, k, parts) if spelling else parts[0]
+        for spelling, k, parts in zip(_read(recipe)[1], depths, sides, strict=True)
+    )
+
+
+@torch.library.custom_op("estoc::product", mutates_args=())
+def _product(
+    a: list[Tensor],
+    b: list[Tensor],
+    addends: list[Tensor],
+    depths: list[int],
+    alpha: Number,
+    beta: Number,
+    out_dtype: torch.dtype | None,
+    recipe: str,
+) -> Tensor:
+    form, _, options = _read(recipe)
+    inputs = (*_inputs(recipe, (a, b), depths), *addends)
+    return call.run(form, inputs, (alpha, *[beta] * len(addends)), None, out_dtype, options)
+
+
+@_product.register_fake
+def _(
+    a: list[Tensor],
+    b: list[Tensor],
+    addends: list[Tensor],
+    depths: list[int],
+    alpha: Number,
+    beta: Number,
+    out_dtype: torch.dtype | None,
+    recipe: str,
+) -> Tensor:
+    form, _, options = _read(recipe)
+    inputs = (*_inputs(recipe, (a, b), depths), *addends)
+    shape, dtype = lowering.check(form, inputs, None, out_dtype, also=TRACERS)
+    call.read_options(options, inputs)
+    return torch.empty(shape, dtype=dtype, device=a[0].device)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, addends, ctx.depths, ctx.alpha, ctx.beta, _, ctx.recipe = inputs
+    ctx.counts, ctx.addend_shapes = (len(a), len(b)), [addend.shape for addend in addends]
+    ctx.dtype = a[0].dtype
+    # A constant weight has no gradient, which is all that x would be needed for.
+    ctx.save_for_backward(*([] if len(b) > 1 else a), *b)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    form, spellings, options = _read(ctx.recipe)
+    options, saved, (first, second) = gradients.carried(options), list(ctx.saved_tensors), ctx.counts
+    needs_a, needs_b, needs = ctx.needs_input_grad[:3]
+    grad_a = grad_b = None
+    if not spellings[1]:
+        a, b = _inputs(ctx.recipe, (saved[:first], saved[first:]), ctx.depths)
+        wanted = (needs_a[0], needs_b[0])
+        grad_a, grad_b = gradients.of_operands(product, form, a, b, grad, ctx.alpha, wanted, options)
+    elif needs_a[0]:
+        weight = packed.assemble(spellings[1], ctx.depths[1], saved)
+        grad_a = through_weight(grad, weight, ctx.dtype, ctx.alpha, options)
+    addends = gradients.of_addends(grad, ctx.addend_shapes, [ctx.beta] * len(needs), needs)
+    sides = [grad_a, *[None] * (first - 1)], [grad_b, *[None] * (second - 1)]
+    return *sides, addends, *[None] * 5
+
+
+_product.register_autograd(_differentiate, setup_context=_remember)
+
+
+def through_weight(
+    grad: Tensor, weight: Any, dtype: torch.dtype, alpha: float, options: dict[str, Any]
+) -> Tensor:
+    """One operator, so that the compiler cannot keep the dense weight from one pass to the next."""
+    parts, spelling = taken_apart(weight)
+    return torch.ops.estoc.through_weight(
+        grad, parts, weight.shape[-1], dtype, alpha, literal(spelling, options)
+    )
+
+
+@torch.library.custom_op("estoc::through_weight", mutates_args=())
+def _through_weight(
+    grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str
+) -> Tensor:
+    spelling, options = ast.literal_eval(recipe)
+    return gradients.through_weight(
+        call.run, grad, packed.assemble(spelling, k, weight), dtype, alpha, options
+    )
+
+
+@_through_weight.register_fake
+def _(grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], k), dtype=dtype)
