@@ -1,0 +1,151 @@
+"""Fill a model from a quantised checkpoint, whose weights are never made dense."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from estoc.errors import CheckpointError, UnsupportedError
+from estoc.formats import files
+from estoc.formats.loading import load_quantized
+from estoc.nn import conversion, layers, weight
+from estoc.nn.conversion import Model
+from estoc.nn.weight import PackedWeight
+
+# Calibration for quantising activations and the key cache, which no value of a weight depends on.
+_UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "q_scale", "comfy_quant")
+
+
+@contextlib.contextmanager
+def empty_weights() -> Iterator[None]:
+    """Modules made in the block have their parameters on "meta". Buffers, which may be computed, are real."""
+
+    def emptied(module: Module, name: str, parameter: Parameter) -> Any:
+        return None if parameter.is_meta else Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
+
+
+def load_model(
+    model: Model,
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    device: torch.device | str = "cpu",
+    strict: bool = True,
+    activations: str | None = None,
+    **options: Any,
+) -> Model:
+    """Give `model` the tensors of a checkpoint, or of what `load_quantized` returned, on `device`.
+
+    Layers with a quantised or sparse weight become `PackedLinear`, and the other linear ones `Linear`.
+    With `strict` off, tensors that have no place in the model are ignored, and so are missing ones that the
+    model has values for.
+    """
+    layers.checked(options)
+    layers.read_activations(activations)
+    state = _gathered(source if isinstance(source, Mapping) else _read(Path(source).expanduser()))
+    groups = _places(model)
+    known = {name for group in groups for name in group}
+    unexpected = [name for name in state if name not in known and name.rpartition(".")[2] not in _UNUSED]
+    if strict and unexpected:
+        raise CheckpointError(f"{unexpected[0]}: the model has no place for it ({len(unexpected)} in all)")
+    # Everything is checked before anything is changed.
+    found = [(group, _find(model, group, state, strict)) for group in groups]
+    for group, value in found:
+        if value is not None:
+            _assign(model, group, value.to(device), activations, options)
+    return conversion.convert(model.to(device), **options)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    """A saved state dict describes its own packed weights. In any other file they have to be recognised."""
+    tensors = {name: tensor for shard in files.read_shards(path) for name, tensor in shard.tensors.items()}
+    return tensors if any(map(_is_format, tensors)) else load_quantized(path)
+
+
+def _is_format(key: str) -> bool:
+    return key.split(".")[-2:] == ["weight", weight.FORMAT_KEY]
+
+
+def _gathered(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """With the parts that `state_dict` wrote for a packed weight put together again."""
+    state = dict(tensors)
+    for key in filter(_is_format, tensors):
+        value, keys = weight.read(state, prefix := key.removesuffix(weight.FORMAT_KEY))
+        for each in keys:
+            del state[each]
+        state[prefix[:-1]] = value
+    return state
+
+
+def _places(model: Module) -> list[list[str]]:
+    """The names of what a checkpoint fills. Those that are tied are in one list."""
+    groups = collections.defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, PackedWeight):
+            groups[id(module)].append(path)
+            continue
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                groups[id(tensor)].append(f"{path}.{name}" if path else name)
+            elif tensor is not None and tensor.is_meta:
+                rule = f"{path}.{name} is on meta, and is a buffer that checkpoints do not hold"
+                raise UnsupportedError(rule, "a model made under estoc.nn.empty_weights()")
+    return list(groups.values())
+
+
+def _owner(model: Module, name: str) -> tuple[Any, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def _find(model: Module, group: list[str], state: Mapping[str, Any], strict: bool) -> Any:
+    name = next((name for name in group if name in state), None)
+    own = getattr(*_owner(model, name or group[0]))
+    if name is None:
+        if strict or own.device.type == "meta":
+            raise CheckpointError(f"{group[0]}: the checkpoint does not have it")
+        return None
+    value, shape = state[name], tuple(own.shape)
+    if isinstance(value, Tensor):
+        if isinstance(own, PackedWeight):
+            raise CheckpointError(f"{name}: it is dense, but the model's is packed; convert after loading")
+        if value.is_floating_point() != own.is_floating_point() or (value.itemsize == 1 < own.itemsize):
+            raise CheckpointError(f"{name}: it is {value.dtype}, but the model's is {own.dtype}")
+    else:
+        for each in group:
+            layer, attribute = _owner(model, each)
+            if attribute != "weight" or not (
+                isinstance(own, PackedWeight) or conversion.is_dense_layer(layer)
+            ):
+                rule = f"{name} is packed, but {each} belongs to a {type(layer).__name__}, not a linear layer"
+                raise UnsupportedError(
+                    rule, "load_quantized's result with that entry dequantised, as the source"
+                )
+        shape = shape[::-1] if conversion.is_transposed(_owner(model, name)[0]) else shape
+    if tuple(value.shape) != shape:
+        raise CheckpointError(f"{name}: it has shape {tuple(value.shape)}, but the model's has {shape}")
+    return value
+
+
+def _assign(
+    model: Module, group: list[str], value: Any, activations: str | None, options: dict[str, Any]
+) -> None:
+    owners = [_owner(model, name) for name in group]
+    own = getattr(*owners[0])
+    if not isinstance(value, Tensor):
+        shared = PackedWeight(value, own.dtype)
+        for layer, _ in owners:
+            conversion.make_packed(layer, shared, activations, options)
+        return
+    value = value.detach().to(own.dtype)
+    value = Parameter(value, own.requires_grad) if isinstance(own, Parameter) else value
+    for module, attribute in owners:
+        setattr(module, attribute, value)
