@@ -56,6 +56,12 @@ def test_gemm_takes_example_74s_flags(run, flags, expected):
     [
         ("--dtype=bf16 --dtype-b=nvfp4 --beta=2", "Kernel"),
         ("--dtype=mxfp6:e3m2 --dtype-b=f16 --layout=TNT", "Kernel"),
+        ("--dtype=e4m3 --dtype-b=e5m2 --layout=NT --fast-accum", "Kernel"),
+        ("--dtype=int8 --dtype-b=uint8 --alpha=3 --beta=-2", "Kernel"),
+        ("--dtype=fp8_group --dtype-b=fp8_block", "Kernel"),
+        ("--dtype=sparse_bf16", "Kernel"),
+        ("--dtype=sparse_int8_row --beta=1", "Kernel"),
+        ("--dtype=f32 --precision=bf16x9", "as bf16x9"),
     ],
 )
 def test_gemm_takes_every_format(run, flags, expected):
@@ -79,6 +85,9 @@ def test_gemm_fails_on_a_wrong_result(run, monkeypatch):
         ("gemm --arch=sm_75", "Nearest that works: sm_80"),
         ("gemm --arch=sm_90a --tile=128x200x64", "Nearest that works: tile="),
         ("explain --plot=missing/work.png", "not a file in an existing folder"),
+        ("tune 16x4096", "like 16x4096x4096"),
+        ("gemm --dtype=sparse_nvfp4", "nvfp4 has them along K"),
+        ("gemm --precision=tf32", "is for float32 operands"),
         ("bench everything", "there is no suite 'everything'"),
     ],
 )
@@ -104,6 +113,13 @@ def test_info_lists_every_target(run):
 def test_help_does_not_import_pytorch():
     program = f"import sys; sys.path[:0] = {sys.path!r}; import estoc.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.gpu
+def test_tune_keeps_its_winners(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("ESTOC_CACHE_DIR", str(tmp_path))
+    code, text = run("tune", "8,200x512x2048", "--dtype-b=nvfp4", "--bias", "--candidates=3")
+    assert code == 0 and text.count("the best of 3") == len(list(tmp_path.glob("tuned/*.json"))) == 2
 
 
 @pytest.mark.gpu

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from estoc import nn as nn
+    from estoc.bench.tuning import tune as tune
     from estoc.errors import CheckpointError as CheckpointError
     from estoc.errors import UnsupportedError as UnsupportedError
     from estoc.formats.loading import load_quantized as load_quantized
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from estoc.formats.sparse import sparsify as sparsify
     from estoc.formats.swizzle import swizzle_scales as swizzle_scales
     from estoc.formats.swizzle import unswizzle_scales as unswizzle_scales
+    from estoc.nn import convert as convert
+    from estoc.nn import load_model as load_model
     from estoc.ops.attention import attention as attention
     from estoc.ops.attention import attention_backward as attention_backward
     from estoc.ops.attention import merge_attention as merge_attention
@@ -36,6 +40,10 @@ _HOMES = {
     "merge_attention": "ops.attention",
     "scaled_dot_product_attention": "ops.attention",
     "build": "ops.kernels",
+    "convert": "nn",
+    "load_model": "nn",
+    "nn": "nn",
+    "tune": "bench.tuning",
     "explain": "ops.explain",
     "linear": "ops.products",
     "matmul": "ops.products",
@@ -56,7 +64,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'estoc' has no attribute {name!r}")
-    globals()[name] = value = getattr(importlib.import_module(f"estoc.{_HOMES[name]}"), name)
+    home = importlib.import_module(f"estoc.{_HOMES[name]}")
+    globals()[name] = value = home if name == "nn" else getattr(home, name)
     return value
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from estoc.cli import attention, bench, build, check, explain, gemm, info
+from estoc.cli import attention, bench, build, check, explain, gemm, info, tune
 from estoc.errors import ArgumentError, UnsupportedError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(explain.explain)
 app.command()(info.info)
 app.command()(check.check)
 app.command()(build.build)
+app.command()(tune.tune)
 app.command()(bench.bench)
 
 

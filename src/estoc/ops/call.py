@@ -107,8 +107,10 @@ class Call:
         self.launch: Launch | None = None
         if self._runner and (problem := lowering.lower(form, inputs, out, zeros)):
             from estoc.gemm import builder, plan  # they import Triton, which `import estoc` should not
+            from estoc.ops import tuned
 
-            choice = builder.choose(problem, self._runner.machine, self._options)
+            asked = (problem, self._runner.machine, self._options)
+            choice = tuned.winner(*asked) or builder.choose(*asked)
             self.launch = plan.Plan(choice, self._runner, self.device, self._options.deterministic)
 
     def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:

@@ -12,7 +12,7 @@ from estoc.arch import Machine, Target
 from estoc.gemm import builder
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
-from estoc.ops import attention_explain, call, lowering, products
+from estoc.ops import attention_explain, call, lowering, products, tuned
 from estoc.ops.packed import Operand
 from estoc.runtime import executor
 
@@ -25,19 +25,23 @@ class Explanation:
     machine: Machine
     choices: list[builder.Choice]  # the cheapest first
     refusals: dict[str, str]  # by backend
+    tuned: bool = False  # the first choice won a measurement
 
     @staticmethod
     def of(problem: Problem, machine: Machine, options: Options) -> "Explanation":
         choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
+        if winner := tuned.winner(problem, machine, options):
+            choices.sort(key=lambda choice: choice != winner)
         chosen = choices[0].config.backend
+        resolved = replace(problem, precision=choices[0].problem.precision, fast_accum=options.fast_accum)
         problem = replace(problem, precision=options.precision)
         refusals = {
-            name: builder.refusal(name, problem, machine.target)
+            name: builder.refusal(name, resolved, machine.target)
             or f"{builder.hold(name, problem, machine) or 'it can run here'}; ask for backend={name!r}"
             for name in BACKENDS
             if name != chosen
         }
-        return Explanation(problem, machine, choices, refusals)
+        return Explanation(problem, machine, choices, refusals, winner is not None)
 
     @property
     def choice(self) -> builder.Choice:
@@ -47,7 +51,7 @@ class Explanation:
         machine, best = self.machine, self.choice
         lines = [
             f"{self.problem} on {machine.name} ({machine.target}, {machine.sms} SMs)",
-            f"Chosen: {best.config}",
+            f"Chosen: {best.config}" + " (measured by tune)" * self.tuned,
             f"  decomposition: {best.partition}",
             f"  predicted time: {best.microseconds:.1f} us",
             f"  workspace: {best.partition.workspace_bytes / 2**20:.2f} MiB",
@@ -80,6 +84,17 @@ def explain(function: Callable[..., Any], *args: Any, arch: str | Target | None 
 def _explain_product(
     function: Callable[..., Any], machine: Machine | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Explanation | str:
+    form, inputs, given = bind(function, args, kwargs)
+    zeros = (given.get("alpha") == 0, given.get("beta") == 0)
+    return product(
+        form, inputs, zeros, given.get("out"), given.get("out_dtype"), given.get("options", {}), machine
+    )
+
+
+def bind(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[lowering.Form, list[Any], dict[str, Any]]:
+    """A product's form, its inputs, and all its arguments by name."""
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     names = tuple(
         name for name in ("a", "b", "c", "x", "weight", "bias", "residual") if given.get(name) is not None
@@ -87,10 +102,7 @@ def _explain_product(
     form = lowering.Form(
         names, transposed=function is products.linear, matrices_only=function is products.addmm
     )
-    inputs, zeros = [given[name] for name in names], (given.get("alpha") == 0, given.get("beta") == 0)
-    return product(
-        form, inputs, zeros, given.get("out"), given.get("out_dtype"), given.get("options", {}), machine
-    )
+    return form, [given[name] for name in names], given
 
 
 def product(

@@ -31,7 +31,7 @@ class _Recorder:
 
 
 def launches_of(calls: Iterable[Callable[[], object]], machine: Machine) -> list[Launch]:
-    """What `calls`, which work on "meta" tensors, would launch on `machine`: one for each binary."""
+    """What `calls`, which work on "meta" tensors, would launch on `machine`."""
     recorder = _Recorder(machine)
     with executor.using("meta", recorder):
         for call in calls:
@@ -39,11 +39,12 @@ def launches_of(calls: Iterable[Callable[[], object]], machine: Machine) -> list
                 call()
             except UnsupportedError:
                 continue  # the real call will say so
-    return list({cache.key(launch): launch for launch in recorder.launches}.values())
+    return recorder.launches
 
 
 def compile_all(launches: list[Launch]) -> None:
     """Into the cache on disk. A kernel that fails here is compiled again, and raises, when it is used."""
+    launches = list({cache.key(launch): launch for launch in launches}.values())
     workers = min(len(launches), len(os.sched_getaffinity(0)), _MOST_WORKERS)
     if workers < 2:
         return
