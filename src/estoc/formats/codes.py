@@ -7,7 +7,7 @@ import triton.language as tl
 
 from estoc.arch import Target
 from estoc.device import narrow
-from estoc.formats.elements import Element
+from estoc.formats.elements import E4M3, E5M2, Element
 
 
 class Coding(NamedTuple):
@@ -19,11 +19,15 @@ class Coding(NamedTuple):
     largest: Any
     has_fp8: Any  # whether the target has instructions that convert FP8
     has_fp4: Any  # and FP6 and FP4
+    shrink: Any  # the power of two by which `encode_four` wants its values multiplied
 
 
 def coding(element: Element, target: Target) -> Coding:
     sizes = element.bits, element.exponent_bits, element.mantissa_bits, float(element.largest)
-    return Coding(*sizes, target.has("fp8"), target.has("block_scale"))
+    fp8, fp4 = target.has("fp8"), target.has("block_scale")
+    carrier = E5M2 if element.exponent_bits == 3 else E4M3
+    shrink = 2.0 ** (element.bias - carrier.bias) if element.bits < 8 and fp8 and not fp4 else 1.0
+    return Coding(*sizes, fp8, fp4, shrink)
 
 
 @triton.jit
@@ -102,12 +106,10 @@ def _close_up(word: tl.tensor, bits: tl.constexpr) -> tl.tensor:
 def _through_fp8(values: tl.tuple, coding: Coding) -> tl.tensor:
     """FP6 is the bottom of the range of the FP8 type with its mantissa, and FP4 is every fourth e2m3."""
     exponent_bits: tl.constexpr = coding.exponent_bits + 2
-    shrink: tl.constexpr = 2.0 ** ((1 << coding.exponent_bits - 1) - (1 << exponent_bits - 1))
-    small = [value * shrink for value in values]
-    word = narrow.round_four(small, exponent_bits, 7 - exponent_bits)
+    word = narrow.round_four(values, exponent_bits, 7 - exponent_bits)
     sizes = word
     if coding.bits == 4:
-        sizes = narrow.round_four([_two_bits(value, 1.5 * shrink) for value in small], 4, 3)
+        sizes = narrow.round_four([_two_bits(value, 1.5 * coding.shrink) for value in values], 4, 3)
     sizes -= sizes >> 5 & 0x01010101  # one past the largest code saturates
     return (sizes & 0x1F1F1F1F) | (word >> 2 & 0x20202020)
 
@@ -153,8 +155,8 @@ def decode_scales(stored: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def divide(tile: tl.tensor, divisors: tl.tensor) -> tl.tensor:
-    """IEEE quotients by one positive divisor for each run of the last axis, at four instructions each.
+def divide(tile: tl.tensor, divisors: tl.tensor, power_of_two: tl.constexpr = 1.0) -> tl.tensor:
+    """IEEE quotients, times `power_of_two`, by one positive divisor for each run of the last axis.
 
     The quotients must lie well inside float32's range. Those that underflow keep only their sign.
     """
@@ -163,6 +165,6 @@ def divide(tile: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     lift = tl.where(divisors < 2.0**-40, 2.0**64, 1.0)
     lifted = divisors * lift
     inverse = tl.div_rn(-1.0, lifted)[:, :, None]
-    negated = tile * (-1.0 * lift)[:, :, None]
+    negated = tile * (-power_of_two * lift)[:, :, None]
     guess = negated * inverse
     return tl.fma(tl.fma(guess, lifted[:, :, None], negated), inverse, guess)

@@ -28,7 +28,7 @@ class Scales(NamedTuple):
 
 
 def _work(dtype: torch.dtype) -> Work:
-    return Work(16 // dtype.itemsize, 4, 4)  # a piece of the result is one vector
+    return Work(16 // dtype.itemsize, 2, 8)  # a piece of the result is one vector
 
 
 def launch(

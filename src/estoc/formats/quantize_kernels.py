@@ -21,7 +21,7 @@ from estoc.formats.pieces import Place, Rows, Walk, Work
 from estoc.runtime.launch import Int, Launch, Pointer
 
 _LONGEST_HELD = 32768  # elements of a row that one block keeps in registers
-_PEAK_WORK, _PEAK_BLOCKS = Work(16, 4, 8), 4  # the latter for each SM
+_PEAK_WORK, _PEAK_BLOCKS = Work(8, 8, 8), 4  # the latter for each SM
 _INFINITY = gl.constexpr(0x7F800000)
 
 
@@ -40,12 +40,12 @@ class Scales(NamedTuple):
 
 def _work(format: Format, k: int) -> Work:
     if format.block[0] > 1:
-        return Work(16, 4, 8)
+        return Work(8, 8, 8)
     if format.block == (1, 0):
         length = min(_LONGEST_HELD, max(4096, 1 << (k - 1).bit_length()))
-        warps = min(16, length // 1024)
+        warps = max(4, length // 2048)
         return Work(16, length // (512 * warps), warps)
-    return Work(16, 2, 4)
+    return Work(16, 1, 8)
 
 
 def launches(
@@ -158,7 +158,7 @@ def _square(walk: Walk, scales: Scales, tile: gl.tensor) -> Place:
 def _load(walk: Walk, source: Rows, at: Place) -> gl.tensor:
     bits: gl.constexpr = source.base.dtype.element_ty.primitive_bitwidth
     pointers, inside = pieces.locate(walk, source, at, walk.piece, bits)
-    return gl.load(pointers, inside, 0).to(gl.float32)
+    return gl.load(pointers, inside, 0)
 
 
 @gluon.jit
@@ -168,7 +168,11 @@ def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _peaks(values: gl.tensor) -> gl.tensor:
-    return gl.reduce(gl.abs(values), 2, _larger)
+    if values.dtype == gl.float32:
+        return gl.reduce(gl.abs(values), 2, _larger)
+    else:  # as integers, so that the values stay packed in their registers until they are divided
+        sizes = values.to(gl.int16, bitcast=True) & 0x7FFF
+        return gl.reduce(sizes, 2, _larger).to(values.dtype, bitcast=True).to(gl.float32)
 
 
 @gluon.jit
@@ -209,12 +213,12 @@ def _scales(peaks: gl.tensor, scales: Scales, largest: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def _divide(values: gl.tensor, divisors: gl.tensor, powers_of_two: gl.constexpr) -> gl.tensor:
+def _divide(values: gl.tensor, divisors: gl.tensor, powers_of_two: gl.constexpr, shrink: gl.constexpr) -> gl.tensor:
     if powers_of_two:  # 2^-127 has an exponent field of zero too
         inverse = (254 - (divisors.to(gl.int32, bitcast=True) >> 23)) << 23
-        return values * inverse.to(gl.float32, bitcast=True)[:, :, None]
+        return values * (inverse.to(gl.float32, bitcast=True) * shrink)[:, :, None]
     else:
-        return codes.divide(values, divisors)
+        return codes.divide(values, divisors, shrink)
 
 
 @gluon.jit
@@ -237,7 +241,7 @@ def _store(
     coding: codes.Coding,
 ) -> None:
     count: gl.constexpr = walk.piece // 4
-    quads = codes.encode_four(_fours(_divide(values, divisors, powers_of_two)), coding)
+    quads = codes.encode_four(_fours(_divide(values.to(gl.float32), divisors, powers_of_two, coding.shrink)), coding)
     quads = gl.convert_layout(quads, pieces.layout(walk.pieces, walk.warps, count), assert_trivial=True)
     quads = gl.where(pieces.spread(walk, _is_finite(divisors), count), quads, 0)
     if not walk.whole:

@@ -10,7 +10,7 @@ from estoc.arch import Machine, Target
 from estoc.gemm import align, epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition, cdiv
-from estoc.gemm.portable import decoding
+from estoc.gemm.portable import narrow
 from estoc.gemm.portable.kernel import Mainloop, multiply, portable_gemm
 from estoc.gemm.problem import Kind, Problem
 from estoc.gemm.reading import Reading
@@ -20,25 +20,28 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _TILES_16_BIT = ((128, 128, 64), (128, 64, 64), (64, 64, 64), (32, 64, 128), (16, 64, 128))
 _TILES_32_BIT = ((128, 64, 16), (64, 64, 16), (32, 32, 32))
 _STAGES = 4
+_ASYNCHRONOUS_MMA_BYTES = 200 * 1024  # chips with less shared memory keep one stage in registers
 _BOOKKEEPING_BYTES = 1024
 
 
 class Portable:
     name = "portable"
-    kinds: tuple[Kind, ...] = ("dense", "fp32", "weight_only")
+    kinds: tuple[Kind, ...] = ("dense", "fp32")
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         for name, matrix in (("operands", problem.a), ("output", problem.out)):
             if matrix.dtype not in _TYPES:
                 return f"there is no GPU kernel for {matrix.dtype} {name}"
-        if problem.kind == "weight_only" and problem.a.dtype.itemsize != 2:
-            return f"there is no GPU kernel for {problem.a.dtype} times a quantised weight"
         return None
 
+    def sizes(self, problem: Problem, target: Target) -> tuple[tuple[int, int, int], ...]:
+        return _TILES_32_BIT if problem.a.dtype == torch.float32 else _TILES_16_BIT
+
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
-        tiles = _TILES_32_BIT if problem.a.dtype == torch.float32 else _TILES_16_BIT
+        tiles = self.sizes(problem, target)
         # Triton picks the instruction by tile, and different instructions round differently.
-        for tile in ((64, 64, tiles[0][2]),) if batch_invariant else tiles:
+        middle = next((tile for tile in tiles if tile[:2] == (64, 64)), tiles[0])
+        for tile in (middle,) if batch_invariant else tiles:
             config = Config(self.name, tile, _STAGES, "multistage")
             yield replace(
                 config, stages=min(_STAGES, self.most_stages(config, problem, target.chip.shared_bytes))
@@ -50,8 +53,6 @@ class Portable:
     def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
         if config.schedule not in self.schedules():
             return f"the portable kernel has no {config.schedule} schedule"
-        if config.swap and problem.kind == "weight_only":
-            return "a product with a quantised weight cannot be swapped"
         if config.cluster != (1, 1):
             return "the portable kernel does not use clusters"
         if any(side not in (16, 32, 64, 128, 256) for side in config.tile):
@@ -61,9 +62,7 @@ class Portable:
         return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        # Decoded weights may pass through shared memory on their way to the tensor cores.
-        decoded = 2 * config.tile[1] * config.tile[2] if problem.kind == "weight_only" else 0
-        return (shared_bytes - _BOOKKEEPING_BYTES - decoded) // config.stage_bytes(problem)
+        return (shared_bytes - _BOOKKEEPING_BYTES) // config.stage_bytes(problem)
 
     def reading(self, problem: Problem) -> Reading:
         # A quantised weight is never copied.
@@ -77,7 +76,7 @@ class Portable:
         """From the chip's data sheet, since it has been measured on none of the chips that it serves."""
         chip, grid, (m, n, k) = machine.target.chip, partition.grid, config.tile
         size = problem.a.dtype.itemsize
-        flops = chip.tflops * 1e6 / chip.sms * (0.8 if size == 2 else 0.06)
+        flops = chip.tflops * 1e6 / chip.sms * (0.8 if size <= 2 else 0.06)
         # Small tiles reread their operands from shared memory and the L2 more often.
         step = 2 * m * n * k / flops * (1 + 16 / m + 16 / n)
         step = max(0.3, step * cdiv(min(partition.blocks, partition.resident), machine.sms))
@@ -93,15 +92,17 @@ class Portable:
         """What sums a piece of work, and its own arguments."""
         return multiply, ()
 
+    def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
+        step, format = self.step(config, problem)
+        a, b = strided.argument(problem.a), strided.argument(problem.b.transposed())
+        return Mainloop(a, b, format, step, config.tile[2], target.has("pdl"))
+
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
         dependent = target.has("pdl")
-        encoded = problem.kind == "weight_only"
-        b = decoding.argument(problem.b) if encoded else strided.argument(problem.b.transposed())
-        step, format = self.step(config, problem)
         args = (
-            Mainloop(strided.argument(problem.a), b, format, step, encoded, config.tile[2], dependent),
+            self.mainloop(config, problem, target),
             scheduler.argument(partition),
             fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
             epilogue.argument(problem),
@@ -111,8 +112,32 @@ class Portable:
         )
 
 
+class PortableNarrow(Portable):
+    kinds = ("weight_only", "narrow")
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        return narrow.refusal(problem)
+
+    def sizes(self, problem: Problem, target: Target) -> tuple[tuple[int, int, int], ...]:
+        return narrow.tiles(problem, target) or super().sizes(problem, target)
+
+    def broken_rule(self, config: Config, problem: Problem, target: Target) -> str | None:
+        if config.swap and problem.kind == "weight_only":
+            return "a product with a quantised weight cannot be swapped"
+        return super().broken_rule(config, problem, target)
+
+    def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
+        room = shared_bytes - narrow.decoded_bytes(config, problem)
+        if shared_bytes < _ASYNCHRONOUS_MMA_BYTES and problem.kind == "narrow":
+            room += config.stage_bytes(problem)
+        return super().most_stages(config, problem, room)
+
+    def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
+        return narrow.mainloop(config, problem, target)
+
+
 def _warps(config: Config) -> int:
     return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4
 
 
-MAINLOOPS = (Portable(),)
+MAINLOOPS = (Portable(), PortableNarrow())

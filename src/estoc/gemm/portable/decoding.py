@@ -1,139 +1,127 @@
-"""Quantised weights for the portable kernel: their loads, their decoding in registers, and their K step.
+"""The portable kernel's K loops for narrow operands.
 
-Every element type fits float16 and bfloat16 exactly, and so does an NVFP4 element times its block's scale.
-Other scales would be rounded there, or out of range, so they multiply the float32 sums instead.
+Tensor cores that take the codes get them as they are, and others get them decoded into 16 bits. A block's
+scale goes into the decoded values where that is exact, and otherwise multiplies the float32 sums.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from estoc.formats.elements import BY_DTYPE
-from estoc.gemm import scheduler, strided
-from estoc.gemm.problem import Matrix
+from estoc.formats import codes
+from estoc.gemm import encoded, scheduler, strided
+from estoc.gemm.encoded import Encoded, Lines
+from estoc.gemm.portable.kernel import Mainloop
 
 
-class Encoded(NamedTuple):
-    data: strided.Strided  # N x bytes
-    block_scales: strided.Strided
-    exponent_bits: Any  # none in an integer
-    mantissa_bits: Any
-    block_rows: Any
-    block_cols: Any  # zero if there are no block scales
-    scales_weights: Any  # whether the block scales, which are then e4m3, go into the weights
-
-
-def argument(weight: Matrix) -> Encoded:
-    encoding = weight.encoding
-    element = encoding.format.element if encoding else BY_DTYPE[weight.dtype]
-    data = strided.argument(replace(weight, dtype=torch.uint8))  # sm_80 has no fp8 types
-    return Encoded(
-        data=data,
-        block_scales=strided.argument(encoding.scales, vectors=False) if encoding else data,
-        exponent_bits=element.exponent_bits,
-        mantissa_bits=element.mantissa_bits,
-        block_rows=encoding.format.block[0] if encoding else 0,
-        block_cols=encoding.format.block[1] if encoding else 0,
-        scales_weights=bool(encoding and encoding.format.has_global_scale),
-    )
+class Method(NamedTuple):
+    dtype: Any  # that the codes are decoded to; uint8 leaves them alone
+    sum_dtype: Any
+    depth: Any  # of one product
+    wide_a: Any  # a is a plain matrix of `dtype`
+    apart: Any  # each product starts from zero, and is added outside the tensor cores
 
 
 @triton.jit
-def step(
-    a: strided.Strided,
-    b: Encoded,
-    work: scheduler.Work,
-    k: tl.tensor,
-    tile_k: tl.constexpr,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    sums: tl.tensor,
-) -> tl.tensor:
-    """Add K step number `k` to `sums`."""
-    scales_sums: tl.constexpr = b.block_cols > 0 and not b.scales_weights
-    depth: tl.constexpr = b.block_cols if scales_sums and b.block_cols < tile_k else tile_k
-    lines = tl.arange(0, cols.shape[1])[:, None]
-    for part in tl.static_range(tile_k // depth):
-        start = k * tile_k + part * depth
-        x = strided.load(a, strided.Block(work.batch, work.row, start, rows, tl.arange(0, depth)[None, :]))
-        weights = _decode(_codes(b, work, start, lines, depth), b.exponent_bits, b.mantissa_bits)
-        if b.scales_weights:
-            weights = _scaled(b, work, start, lines, weights)
-        weights = tl.trans(weights.to(x.dtype))
-        if scales_sums:
-            scales = _column_of(
-                b.block_scales, work, (work.col + cols) // b.block_rows, start // b.block_cols
-            )
-            if scales.dtype == tl.uint8:
-                scales = _power_of_two(scales)
-            sums = tl.fma(tl.dot(x, weights), scales, sums)
-        else:
-            sums = tl.dot(x, weights, sums)
+def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    sums = tl.zeros((rows.shape[0], cols.shape[1]), mainloop.format.sum_dtype)
+    for k in range(work.k_begin, work.k_end):
+        for part in tl.static_range(mainloop.tile_k // mainloop.format.depth):
+            start = k * mainloop.tile_k + part * mainloop.format.depth
+            sums = _add(mainloop.a, mainloop.b, mainloop.format, work, start, rows, cols, sums)
     return sums
 
 
 @triton.jit
-def _column_of(
-    matrix: strided.Strided, work: scheduler.Work, lines: tl.tensor, column: tl.tensor
+def _add(
+    a: tl.tuple,
+    b: Encoded,
+    method: Method,
+    work: scheduler.Work,
+    start: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    sums: tl.tensor,
 ) -> tl.tensor:
-    """The elements of one column at `lines`, in the shape of `lines`."""
-    return strided.load(matrix, strided.Block(work.batch, column * 0, column, lines, tl.zeros_like(lines)))
-
-
-@triton.jit
-def _codes(
-    b: Encoded, work: scheduler.Work, start: tl.tensor, lines: tl.tensor, depth: tl.constexpr
-) -> tl.tensor:
-    """`depth` codes from each line. Bits above a code's own are left for `_decode` to ignore."""
-    bits: tl.constexpr = 1 + b.exponent_bits + b.mantissa_bits
-    left = start // depth * (depth * bits // 8)  # in this order the compiler sees that it is aligned
-    if bits == 6:
-        across = 3 * tl.arange(0, depth // 4)[None, :]
-        words = tl.zeros((lines.shape[0], depth // 4), tl.int32)
-        for byte in tl.static_range(3):
-            block = strided.Block(work.batch, work.col, left, lines, across + byte)
-            words |= strided.load(b.data, block).to(tl.int32) << 8 * byte
-        codes = tl.join(tl.join(words, words >> 12), tl.join(words >> 6, words >> 18))
+    if method.wide_a:
+        depth = tl.arange(0, method.depth)[None, :]
+        left = strided.load(a, strided.Block(work.batch, work.row, start, rows, depth))
     else:
-        across = tl.arange(0, depth * bits // 8)[None, :]
-        codes = strided.load(b.data, strided.Block(work.batch, work.col, left, lines, across))
-        if bits == 4:
-            codes = tl.join(codes, codes >> 4)
-    return tl.reshape(codes, (lines.shape[0], depth))
-
-
-@triton.jit
-def _decode(codes: tl.tensor, exponent_bits: tl.constexpr, mantissa_bits: tl.constexpr) -> tl.tensor:
-    """To float32, by way of float16's bits, which keep a subnormal's meaning."""
-    if exponent_bits == 0:
-        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
+        left = _tile(a, Lines(work.batch, work.row, rows), start, method)
+    right = tl.trans(
+        _tile(b, Lines(work.batch, work.col, tl.arange(0, cols.shape[1])[:, None]), start, method)
+    )
+    if not method.apart:
+        return tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+    elif sums.dtype == tl.int32:  # so few products of bytes stay below 2^24, so their float32 sum is exact
+        return sums + tl.dot(left, right).to(tl.int32)
     else:
-        width: tl.constexpr = exponent_bits + mantissa_bits
-        wide = codes.to(tl.uint16)
-        magnitude = wide & ((1 << width) - 1)
-        half = (wide >> width << 15) | (magnitude << (10 - mantissa_bits))
-        if exponent_bits == 4:  # e4m3's one NaN would read as 480
-            half = tl.where(magnitude == 0x7F, half | 0x7E00, half)
-        values = half.to(tl.float16, bitcast=True).to(tl.float32) * (1 << (16 - (1 << (exponent_bits - 1))))
-    return values
+        product = tl.dot(left, right, input_precision="ieee")
+        if not method.wide_a:
+            product *= _scales(a, Lines(work.batch, work.row, rows), start)
+        # Triton would move a plain addition back into the tensor cores.
+        return tl.fma(product, _scales(b, Lines(work.batch, work.col, cols), start), sums)
 
 
 @triton.jit
-def _scaled(
-    b: Encoded, work: scheduler.Work, start: tl.tensor, lines: tl.tensor, weights: tl.tensor
-) -> tl.tensor:
-    count: tl.constexpr = weights.shape[1] // b.block_cols
-    block = strided.Block(work.batch, work.col, start // b.block_cols, lines, tl.arange(0, count)[None, :])
-    scales = _decode(strided.load(b.block_scales, block), 4, 3)
-    blocks = tl.reshape(weights, (weights.shape[0], count, b.block_cols))
-    return tl.reshape(blocks * scales[:, :, None], weights.shape)
+def _tile(operand: Encoded, lines: Lines, start: tl.tensor, method: Method) -> tl.tensor:
+    if method.dtype == tl.uint8:
+        return codes.as_operand(encoded.load_bytes(operand, lines, start, method.depth), operand.coding)
+    else:
+        return encoded.values(operand, lines, start, method.depth).to(method.dtype)
 
 
 @triton.jit
-def _power_of_two(codes: tl.tensor) -> tl.tensor:
-    """e8m0 is float32's exponent, except that 0 is 2^-127 and 255 is NaN: both set the mantissa's top bit."""
-    bits = codes.to(tl.int32) << 23
-    return tl.where((codes == 0) | (codes == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+def _scales(operand: Encoded, lines: Lines, start: tl.tensor) -> tl.tensor:
+    """Those that are left for the sums, in the shape of the lines' indices."""
+    if operand.block_cols > 0 and not operand.folded:
+        return codes.decode_scales(
+            encoded.load_scales(operand, lines, start, tl.zeros_like(lines.rows)), False
+        )
+    else:
+        return 1.0
+
+
+@triton.jit
+def multiply_scaled(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """On block-scaled tensor cores. The format says of each operand whether they take it as it is stored."""
+    sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
+    a_name: tl.constexpr = _name(
+        mainloop.format[0], mainloop.a.coding.exponent_bits, mainloop.a.coding.mantissa_bits
+    )
+    b_name: tl.constexpr = _name(
+        mainloop.format[1], mainloop.b.coding.exponent_bits, mainloop.b.coding.mantissa_bits
+    )
+    a_lines = Lines(work.batch, work.row, rows)
+    b_lines = Lines(work.batch, work.col, tl.arange(0, cols.shape[1])[:, None])
+    for k in range(work.k_begin, work.k_end):
+        a, a_scales = _scaled_tile(
+            mainloop.a, a_lines, k * mainloop.tile_k, mainloop.tile_k, mainloop.format[0]
+        )
+        b, b_scales = _scaled_tile(
+            mainloop.b, b_lines, k * mainloop.tile_k, mainloop.tile_k, mainloop.format[1]
+        )
+        sums = tl.dot_scaled(a, a_scales, a_name, tl.trans(b), b_scales, b_name, sums)
+    return sums
+
+
+@triton.constexpr_function
+def _name(as_stored: bool, exponent_bits: int, mantissa_bits: int) -> str:
+    return f"e{exponent_bits}m{mantissa_bits}" if as_stored else "e4m3"
+
+
+@triton.jit
+def _scaled_tile(
+    operand: Encoded, lines: Lines, start: tl.tensor, depth: tl.constexpr, as_stored: tl.constexpr
+) -> tl.tuple:
+    if not as_stored:  # e4m3 holds every value of FP6 and FP4
+        tile = encoded.values(operand, lines, start, depth).to(tl.float8e4nv)
+    elif operand.coding.bits == 8:
+        tile = codes.as_operand(encoded.load_bytes(operand, lines, start, depth), operand.coding)
+    else:
+        tile = encoded.load_bytes(operand, lines, start, depth)
+    scales = encoded.load_scales(operand, lines, start, tl.arange(0, depth // operand.block_cols)[None, :])
+    if operand.e4m3_scales:
+        scales = scales.to(tl.float8e4nv, bitcast=True)
+    return tile, scales

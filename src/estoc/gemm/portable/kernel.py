@@ -9,15 +9,13 @@ from estoc.device import ptx
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import scheduler, strided
-from estoc.gemm.portable import decoding
 
 
 class Mainloop(NamedTuple):
-    a: strided.Strided
-    b: strided.Strided | decoding.Encoded  # K x N, unless it is encoded
+    a: Any  # Strided, or Encoded if it is narrow
+    b: Any  # the same; K x N if it is Strided
     format: Any  # whatever else `multiply` needs
     multiply: Any  # (mainloop, work, rows, cols) -> the sums
-    encoded: Any
     tile_k: Any
     dependent: Any
 
@@ -51,11 +49,8 @@ def portable_gemm(
 def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
-        if mainloop.encoded:
-            sums = decoding.step(mainloop.a, mainloop.b, work, k, mainloop.tile_k, rows, cols, sums)
-        else:
-            start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
-            a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
-            b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
-            sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
+        start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
+        a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
+        b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
+        sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
     return sums
