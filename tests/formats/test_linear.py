@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from formats.exact import exact_weight, expected
 from support import assert_exact, column_major
 
 import estoc
@@ -14,22 +15,10 @@ from estoc.formats.catalog import E8M0, FORMATS, find
 from estoc.runtime import cache
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
-# One tile and one output type, so that tests share their binaries.
-SHARED = {"tile": (64, 64, 64), "out_dtype": F32}
+# One output type, so that tests share their binaries.
+SHARED = {"out_dtype": F32}
 CASES = [(format, BF16) for format in FORMATS] + [(find(name), F16) for name in ("mxfp8", "nvfp4")]
 every_case = pytest.mark.parametrize(("format", "dtype"), CASES, ids=str)
-
-
-def exact_weight(site, format, n, k):
-    """Small integers and a few powers of two, whose sums are exact in any order."""
-    data = format.element.pack(format.element.encode(torch.randint(-4, 5, (n, k)).float()))
-    scales = (2.0 ** torch.randint(-2, 3, format.scale_shape((n, k)))).to(format.scale_dtype)
-    factor = torch.tensor(0.5) if format.has_global_scale else None
-    return estoc.Quantized(format, torch.Size((n, k)), data.contiguous(), scales, factor).to(site.device)
-
-
-def expected(x, weight):
-    return x.double() @ weight.dequantize(F64).T
 
 
 @every_case
@@ -50,7 +39,10 @@ def test_every_code_under_every_scale(site, format, dtype):
     weight = estoc.Quantized(format, torch.Size((n, k)), element.pack(codes), scales, factor).to(site.device)
     x = torch.ones(3, k, dtype=dtype, device=site.device)
     result = estoc.linear(x, weight, decomposition="data_parallel", **SHARED)
-    assert_exact(result, weight.dequantize(F64).sum(1).expand(3, n))
+    wanted = weight.dequantize(F64).sum(1)
+    if (format.name, dtype) == ("mxfp8", BF16) and site.target.has("wgmma"):
+        wanted = wanted.to(BF16).double()  # scaled in bfloat16, which has no bits below 2^-133
+    assert_exact(result, wanted.expand(3, n))
 
 
 @every_case
@@ -66,11 +58,11 @@ def test_every_format_with_k_split(site, format, dtype):
 def test_other_tiles_with_batches_bias_and_residual(site, name, tile):
     x, weight = site.integers(2, 37, 416), exact_weight(site, find(name), 264, 416)
     bias, residual = site.integers(264), site.integers(2, 37, 264)
-    result = estoc.linear(x, weight, bias, residual=residual, tile=tile)
+    result = estoc.linear(x, weight, bias, residual=residual, tile=tile, backend="portable")
     assert_exact(result, expected(x, weight) + bias + residual)
     if name == "mxfp4":  # batch axes that cannot be merged, so x is copied
         x = site.integers(2, 3, 2, 3, 416).permute(3, 2, 1, 0, 4)
-        result = estoc.linear(x, weight, bias, residual=residual[0, :2], tile=tile)
+        result = estoc.linear(x, weight, bias, residual=residual[0, :2], tile=tile, backend="portable")
         assert_exact(result, expected(x, weight) + bias + residual[0, :2])
 
 
@@ -91,6 +83,13 @@ def test_block_scales_that_are_no_powers_of_two(site):
     assert (error.abs() <= 2**-21 * (x.double().abs() @ weight.dequantize(F64).abs().T)).all()
 
 
+@pytest.mark.parametrize("name", ["fp8_block", "int8_row", "mxfp8", "nvfp4"])
+def test_float32_activations_keep_every_bit(site, name):
+    weight = exact_weight(site, find(name), 72, 200)
+    x = torch.zeros(24, 200).scatter(1, torch.randint(200, (24, 1)), torch.randn(24, 1)).to(site.device)
+    assert_exact(estoc.linear(x, weight, splits=2), expected(x, weight))
+
+
 def test_empty_products(site):
     weight = exact_weight(site, find("nvfp4"), 64, 64)
     assert estoc.linear(site.integers(0, 64), weight).shape == (0, 64)
@@ -101,12 +100,11 @@ def test_empty_products(site):
 def test_what_has_no_kernel_is_refused(site):
     x, weight = site.integers(4, 64), exact_weight(site, find("mxfp4"), 64, 64)
     for message, attempt in {
-        "float32 times a quantised weight": lambda: estoc.linear(x.float(), weight),
         "b is Quantized": lambda: estoc.matmul(x, weight),
-        "hopper kernels do not multiply.*backend='portable'": lambda: estoc.linear(
-            x, weight, backend="hopper"
+        "Hopper kernels (do not multiply|need wgmma).*backend='portable'": lambda: estoc.linear(
+            x.float(), weight, backend="hopper"
         ),
-        "swap=False": lambda: estoc.linear(x, weight, swap=True),
+        "swap=False": lambda: estoc.linear(x, weight, swap=True, backend="portable"),
     }.items():
         with pytest.raises(UnsupportedError, match=message):
             attempt()
@@ -117,7 +115,7 @@ def test_what_has_no_kernel_is_refused(site):
     with pytest.raises(ValueError, match=r"x is torch\.int32"):
         estoc.linear(x.int(), weight)
     report = str(estoc.explain(estoc.linear, x, weight))
-    assert "x mxfp4" in report and "Chosen: portable" in report
+    assert "x mxfp4" in report
 
 
 def test_the_cpu_with_autocast_and_gradients():

@@ -13,6 +13,7 @@ from estoc.formats.catalog import FORMATS
 
 # Written by the first release. Never regenerate it: a new layout version gets a file of its own.
 GOLDEN = Path(__file__).with_name("golden") / "version1.safetensors"
+GOLDEN_SPARSE = GOLDEN.with_name("version2.safetensors")
 
 
 def contents(path):
@@ -28,9 +29,19 @@ def test_the_golden_file_opens():
         assert torch.equal(weight.dequantize(), loaded[f"values of {name}"]), name
 
 
-def test_saving_still_writes_version_1(tmp_path):
-    estoc.save_quantized(estoc.load_quantized(GOLDEN), tmp_path / "again")
-    (header, tensors), (golden_header, golden) = contents(tmp_path / "again"), contents(GOLDEN)
+def test_the_golden_file_with_sparse_tensors_opens():
+    loaded = estoc.load_quantized(GOLDEN_SPARSE)
+    weights = {name: value for name, value in loaded.items() if not isinstance(value, torch.Tensor)}
+    assert len(weights) == 10 and len(loaded) == 20
+    for name, weight in weights.items():
+        assert isinstance(weight, estoc.Quantized if name == "mxfp4" else estoc.Sparse)
+        assert torch.equal(weight.dequantize(), loaded[f"values of {name}"]), name
+
+
+@pytest.mark.parametrize("path", [GOLDEN, GOLDEN_SPARSE], ids=lambda path: path.stem)
+def test_saving_still_writes_each_version(tmp_path, path):
+    estoc.save_quantized(estoc.load_quantized(path), tmp_path / "again")
+    (header, tensors), (golden_header, golden) = contents(tmp_path / "again"), contents(path)
     assert header == golden_header
     torch.testing.assert_close(tensors, golden, rtol=0, atol=0)
 
@@ -62,7 +73,8 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda header, tensors: header.update(version=2), "version 2.*later release"),
+        (lambda header, tensors: header.update(version=3), "version 3.*later release"),
+        (lambda header, tensors: header.update(sparse={}), "must list just"),
         (lambda header, tensors: header.pop("version"), "no version"),
         (lambda header, tensors: header["quantized"]["nvfp4"].update(rotated=True), "nvfp4: its entry"),
         (lambda header, tensors: header["quantized"]["nvfp4"].pop("global_scale"), "nvfp4: its entry"),
@@ -76,4 +88,22 @@ def test_an_unknown_or_damaged_layout_is_refused(tmp_path, damage, message):
     damage(header, tensors)
     save_file(tensors, tmp_path / "file", {"estoc": json.dumps(header)})
     with pytest.raises((estoc.CheckpointError, estoc.UnsupportedError), match=message):
+        estoc.load_quantized(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda header, tensors: tensors["float16.metadata"].fill_(0), "float16: metadata has the code 0x0"),
+        (lambda header, tensors: tensors["fp8_row.scales"].fill_(torch.nan), "fp8_row: scales.*not finite"),
+        (lambda header, tensors: tensors.pop("fp8_row.scales"), r"fp8_row\.scales is missing"),
+        (lambda header, tensors: header["sparse"]["int8"].update(pattern="4:8"), "int8: its entry"),
+        (lambda header, tensors: header.update(version=1), "must list just"),
+    ],
+)
+def test_a_damaged_sparse_tensor_is_refused(tmp_path, damage, message):
+    header, tensors = contents(GOLDEN_SPARSE)
+    damage(header, tensors)
+    save_file(tensors, tmp_path / "file", {"estoc": json.dumps(header)})
+    with pytest.raises(estoc.CheckpointError, match=message):
         estoc.load_quantized(tmp_path / "file")

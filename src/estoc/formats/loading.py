@@ -10,7 +10,6 @@ from estoc.errors import CheckpointError
 from estoc.formats import files, saving
 from estoc.formats.foreign import Reader
 from estoc.formats.markers import Markers, NibbleOrder, Packing, ScaleLayout
-from estoc.formats.quantized import Quantized
 
 
 def load_quantized(
@@ -19,14 +18,14 @@ def load_quantized(
     device: torch.device | str | int = "cpu",
     nibble_order: NibbleOrder | None = None,
     scale_layout: ScaleLayout | None = None,
-) -> dict[str, Quantized | Tensor]:
+) -> dict[str, saving.Stored]:
     """Every tensor of a file, an index or a folder, with each quantised weight's parts joined.
 
     ModelOpt and ComfyUI give different packings the same names. `nibble_order` and `scale_layout` say which
     it is; an error asks for them if the checkpoint does not say.
     """
     given, source = Packing(nibble_order, scale_layout), Path(path).expanduser()
-    loaded: dict[str, Quantized | Tensor] = {}
+    loaded: dict[str, saving.Stored] = {}
     foreign: dict[str, Tensor] = {}
     shards = files.read_shards(source)
     for shard in shards:

@@ -213,7 +213,9 @@ def _scales(peaks: gl.tensor, scales: Scales, largest: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def _divide(values: gl.tensor, divisors: gl.tensor, powers_of_two: gl.constexpr, shrink: gl.constexpr) -> gl.tensor:
+def _divide(
+    values: gl.tensor, divisors: gl.tensor, powers_of_two: gl.constexpr, shrink: gl.constexpr
+) -> gl.tensor:
     if powers_of_two:  # 2^-127 has an exponent field of zero too
         inverse = (254 - (divisors.to(gl.int32, bitcast=True) >> 23)) << 23
         return values * (inverse.to(gl.float32, bitcast=True) * shrink)[:, :, None]
@@ -241,7 +243,9 @@ def _store(
     coding: codes.Coding,
 ) -> None:
     count: gl.constexpr = walk.piece // 4
-    quads = codes.encode_four(_fours(_divide(values.to(gl.float32), divisors, powers_of_two, coding.shrink)), coding)
+    quads = codes.encode_four(
+        _fours(_divide(values.to(gl.float32), divisors, powers_of_two, coding.shrink)), coding
+    )
     quads = gl.convert_layout(quads, pieces.layout(walk.pieces, walk.warps, count), assert_trivial=True)
     quads = gl.where(pieces.spread(walk, _is_finite(divisors), count), quads, 0)
     if not walk.whole:
