@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from estoc.errors import ArgumentError
-from estoc.formats import plans
+from estoc.formats import plans, traced
 from estoc.formats.catalog import E8M0, Format, find
 from estoc.formats.elements import E4M3, biased_exponent
 from estoc.formats.quantized import Quantized, as_rows, spread
@@ -27,13 +27,20 @@ def quantize(tensor: Tensor, format: str, *, element: str | None = None) -> Quan
         raise ArgumentError(f"tensor must be float16, bfloat16 or float32, not {tensor.dtype}")
     if tensor.dim() < 2:
         raise ArgumentError(f"tensor must have at least 2 dimensions, but has shape {tuple(tensor.shape)}")
-    parts = plans.quantize(tensor, kind) or _with_pytorch(tensor, kind)
+    if traced.is_traced(tensor):
+        made = torch.ops.estoc.quantize(tensor.detach(), kind.name, kind.element.name)
+        return Quantized(kind, tensor.shape, *made)
+    parts = quantize_parts(tensor, kind)
     # The parts fit by construction, and checking them would take longer than the launch.
     result = object.__new__(Quantized)
     vars(result).update(
         format=kind, shape=tensor.shape, data=parts[0], scales=parts[1], global_scale=parts[2]
     )
     return result
+
+
+def quantize_parts(tensor: Tensor, kind: Format) -> plans.Parts:
+    return plans.quantize(tensor, kind) or _with_pytorch(tensor, kind)
 
 
 def _with_pytorch(tensor: Tensor, kind: Format) -> plans.Parts:

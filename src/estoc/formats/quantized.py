@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError
-from estoc.formats import plans
+from estoc.formats import plans, traced
 from estoc.formats.catalog import Format, find
 
 
@@ -41,7 +41,7 @@ class Quantized:
         format, shape = self.format, tuple(self.shape)
         if not isinstance(format, Format):
             raise TypeError(f"format is {format!r}; Quantized.from_parts takes a format by name")
-        if len(shape) < 2 or min(shape) < 0:
+        if len(shape) < 2 or any(size < 0 for size in shape):
             raise ArgumentError(f"a quantised tensor has at least 2 sizes, none negative, not {shape}")
         self._check_part("data", torch.uint8, format.data_shape(shape))
         self._check_part("scales", format.scale_dtype, format.scale_shape(shape))
@@ -58,7 +58,7 @@ class Quantized:
             raise ArgumentError(f"{self.format} {tuple(self.shape)} needs {name} of {wanted}, not {found}")
         if part.device != self.device:
             raise ArgumentError(f"{name} is on {part.device}, but data is on {self.device}")
-        if part.requires_grad or part.is_neg():
+        if part.requires_grad or traced.is_neg(part):
             raise ArgumentError(
                 f"{name} requires grad or has a lazy sign; pass {name}.detach().resolve_neg()"
             )
@@ -86,6 +86,13 @@ class Quantized:
         """The values, computed in float32 (float64 if that is asked for) and then rounded to `dtype`."""
         if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise ArgumentError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+        if traced.is_traced(self.data):
+            names = (self.format.name, self.format.element.name)
+            tensors = list(self.parts.values())
+            return torch.ops.estoc.dequantize(tensors, *names, self.shape[-1], self.global_divides, dtype)
+        return self._dequantize(dtype)
+
+    def _dequantize(self, dtype: torch.dtype) -> Tensor:
         parts = (self.data, self.scales, self.global_scale)
         result = plans.dequantize(self.format, self.shape, parts, self.global_divides, dtype)
         return self._with_pytorch(dtype) if result is None else result
