@@ -12,10 +12,12 @@ from torch.autograd.function import once_differentiable
 
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.fmha.request import Gradients, Operands, Results, Settings
+from estoc.formats.traced import is_traced
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
+from estoc.ops import attention_traced as traced
 from estoc.ops.attention_torch import wide_type
-from estoc.ops.products import autocast
+from estoc.ops.products import DIRECT, autocast, is_sharded
 from estoc.runtime import executor
 
 
@@ -208,8 +210,9 @@ def _with_mask(operands: Operands, settings: Settings, mask: Tensor) -> Operands
     if bias is None:
         return operands._replace(bias=mask)
     checks.require_tensor("bias", bias)
-    checks.check(operands._replace(bias=mask), settings)
-    checks.check_broadcast("bias", bias, operands.score_shape)
+    if not is_traced(bias):  # they would fix its sizes; what the two make is checked when it runs
+        checks.check(operands._replace(bias=mask), settings)
+        checks.check_broadcast("bias", bias, operands.score_shape)
     return operands._replace(bias=torch.where(mask, bias, -math.inf) if operands.additive else mask & bias)
 
 
@@ -220,6 +223,13 @@ def _attend(operands: Operands, settings: Settings, with_lse: bool) -> tuple[Any
         checks.require_tensor("q", operands.q)
         # Drawn on the device by PyTorch's generator, so each replay of a CUDA graph gets a new one.
         operands = operands._replace(seed=torch.randint(1 << 62, (1,), device=operands.q.device))
+    if torch.compiler.is_dynamo_compiling() or type(operands.q) not in DIRECT:
+        if is_sharded(operands):
+            from estoc.ops import sharded
+
+            return sharded.attention(_attend, operands, settings)
+        if is_traced(operands.q):
+            return traced.forward(operands, settings)
     if forward_ad._current_level >= 0 and any(
         each is not None and forward_ad.unpack_dual(each).tangent is not None for each in operands[:5]
     ):
