@@ -1,6 +1,7 @@
 """Other libraries' checkpoints load as stored, or not at all."""
 
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -111,23 +112,70 @@ def test_compressed_tensors_divides_by_its_global_scale(tmp_path):
     assert_loads(tmp_path, values / 4)
 
 
-@pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP4A16"])
-def test_files_written_by_compressed_tensors(tmp_path, preset):
+@pytest.mark.parametrize(
+    ("preset", "tag", "format"),
+    [
+        ("NVFP4A16", "nvfp4-pack-quantized", "nvfp4"),
+        ("MXFP4A16", "mxfp4-pack-quantized", "mxfp4"),
+        ("MXFP6A16", "mxfp6-pack-quantized", "mxfp6"),
+        ("MXFP8A16", "mxfp8-quantized", "mxfp8"),
+        ("FP8_DYNAMIC", "float-quantized", "fp8_row"),
+        ("FP8_BLOCK", "float-quantized", "fp8_block"),
+        ("W8A8", "int-quantized", "int8_row"),
+    ],
+)
+def test_files_written_by_compressed_tensors(tmp_path, preset, tag, format):
     peer = pytest.importorskip("compressed_tensors")
     scheme = peer.quantization.preset_name_to_scheme(preset, ["Linear"])
-    weight, utils = torch.randn(24, 128), peer.quantization.utils
-    groups, state = weight.unflatten(1, (-1, scheme.weights.group_size)), {"weight": weight}
+    weight, utils = torch.randn(128, 256), peer.quantization.utils
+    rows, cols = scheme.weights.block_structure or (1, scheme.weights.group_size or 256)
+    groups, state = weight.view(-1, rows, 256 // cols, cols), {"weight": weight}
     if preset == "NVFP4A16":
         state["weight_global_scale"] = utils.generate_gparam(weight.min(), weight.max())
-    factor = state.get("weight_global_scale")
-    state["weight_scale"], _ = utils.calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights, factor)
-    compressor = peer.compressors.BaseCompressor.get_value_from_registry(
-        f"{preset[:5].lower()}-pack-quantized"
-    )
+    ends, factor = (groups.amin((1, 3)), groups.amax((1, 3))), state.get("weight_global_scale")
+    state["weight_scale"], _ = utils.calculate_qparams(*ends, scheme.weights, factor)
+    compressor = peer.compressors.BaseCompressor.get_value_from_registry(tag)
     stored = compressor.compress(state, scheme)
-    loaded = estoc.load_quantized(write(tmp_path, {f"l.{name}": part for name, part in stored.items()}))
-    theirs = compressor.decompress(stored, scheme)["weight"]
-    assert torch.equal(loaded["l.weight"].dequantize(theirs.dtype), theirs)
+    config = peer.quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=tag)
+    files = {"config.json": {"quantization_config": config.model_dump(mode="json")}}
+    write(tmp_path, {f"l.{name}": part for name, part in stored.items()}, **files)
+    loaded, theirs = (
+        estoc.load_quantized(tmp_path)["l.weight"],
+        compressor.decompress(stored, scheme)["weight"],
+    )
+    assert loaded.format.name == format and torch.equal(loaded.dequantize(theirs.dtype), theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "error"),
+    [
+        ("modelopt_nvfp4", "nvfp4", 0.12),
+        ("modelopt_nvfp4_by_32", "nvfp4", 0.12),
+        ("modelopt_mxfp4", "mxfp4", 0.14),
+        ("modelopt_fp8_block", "fp8_block", 0.03),
+        ("modelopt_int8", "int8_row", 0.01),
+        ("comfy_nvfp4", "nvfp4", 0.12),
+        ("comfy_mxfp8", "mxfp8", 0.03),
+    ],
+)
+def test_layers_written_by_modelopt_and_comfy_kitchen(name, format, error):
+    """By nvidia-modelopt 0.49 and comfy-kitchen 0.2.44. `ends` has two of the rows that they were given.
+
+    The error allowed is that of the format. A wrong nibble order or scale layout gives several times as much.
+    """
+    arguments = {"nibble_order": "high_first", "scale_layout": "swizzled"} if "comfy" in name else {}
+    loaded = estoc.load_quantized(Path(__file__).with_name("golden") / name, **arguments)
+    weight, ends = loaded["l.weight"], loaded["ends"].float()
+    assert weight.format.name == format
+    assert (weight.dequantize()[[0, -1]] - ends).norm() < error * ends.norm()
+
+
+def test_int8_needs_a_configuration_that_vouches_for_it(tmp_path):
+    write(tmp_path, {"l.weight": torch.ones(4, 8).char(), "l.weight_scale": torch.tensor([3.0])})
+    with pytest.raises(UnsupportedError, match=r"l\.weight is int8, and no configuration"):
+        estoc.load_quantized(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT["hf_quant_config.json"]))
+    assert_loads(tmp_path, torch.full((4, 8), 3.0))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +245,13 @@ def nan_at(row, col, byte):
         ({"f.weight": torch.ones(4, 4).to(E4M3)}, r"f\.weight: .*both missing"),
         ({"l.pre_quant_scale": torch.ones(64)}, r"l\.pre_quant_scale, which estoc does not apply"),
         ({"i.weight_packed": torch.ones(4, 4).int()}, r"i\.weight_packed is torch\.int32"),
-        ({"i.weight": torch.ones(4, 4).char()}, r"i\.weight is int8"),
+        ({"i.weight": torch.ones(4, 4).char()}, r"i\.weight_scale is missing"),
+        (
+            {"i.weight": torch.ones(4, 4).char(), "i.weight_scale": torch.ones(4, 2)},
+            r"i\.weight: .*needs scales",
+        ),
+        ({"l.svdquant_lora_a": torch.ones(2, 64)}, r"l\.svdquant_lora_a, which estoc does not apply"),
+        ({"l.weight_scale": torch.ones(128, 2).to(E4M3)}, r"l\.weight: its scales have shape \(128, 2\)"),
         (comfy(marker={"format": "int4"})[0], r"l\.weight is marked"),
     ],
 )

@@ -123,6 +123,14 @@ def test_torchao_gives_the_same_bits(name):
     assert torch.equal(q.data, data.view(torch.uint8)) and torch.equal(q.scales.float(), scales.float())
 
 
+@every_format
+def test_one_of_a_batch(format):
+    q = quantize(torch.randn(3, 130, 40), format)
+    assert torch.equal(q[-1].dequantize(), q.dequantize()[-1]) and q[0].data.data_ptr() == q.data.data_ptr()
+    with pytest.raises(TypeError, match="leading axes"):
+        q[0][0]
+
+
 def test_moving():
     q = estoc.quantize(torch.randn(8, 64), "nvfp4")
     assert q.nbytes == 8 * 32 + 8 * 4 + 4

@@ -17,7 +17,9 @@ _FP8 = {_E4M3: "e4m3", torch.float8_e5m2: "e5m2"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # each widens to float32 exactly
 _POWERS = (torch.uint8, E8M0)
 _SCALE = re.compile(r"(weight_(scale|scale_2|global_scale)|_scale_inv)$")
-_NEAREST = "NVFP4, MXFP4, MXFP8 or scaled FP8, or safetensors.torch.load_file for the raw tensors"
+_NEAREST = (
+    "NVFP4, an MX format, scaled FP8 or INT8 by rows, or safetensors.torch.load_file for the raw tensors"
+)
 
 
 class Reader:
@@ -32,11 +34,13 @@ class Reader:
             if key.endswith(("_blocks", ".blocks")) and tensor.dtype == torch.uint8:
                 name, read = key[: -len("_blocks")], self._gpt_oss
             elif key.endswith("weight_packed"):
-                name, read = key.removesuffix("_packed"), self._compressed_fp4
+                name, read = key.removesuffix("_packed"), self._compressed
             elif key.endswith("weight") and tensor.dtype == torch.uint8:
-                name, read = key, self._modelopt_nvfp4
+                name, read = key, self._modelopt_fp4
             elif tensor.dtype in _FP8 and not _SCALE.search(key):
                 name, read = key, self._fp8
+            elif key.endswith("weight") and tensor.dtype == torch.int8:
+                name, read = key, self._int8
             else:
                 continue
             with blaming(name):
@@ -57,21 +61,35 @@ class Reader:
         data = blocks.flatten(-2)
         return Quantized(find("mxfp4"), _fp4_shape(data), data, scales)
 
-    def _compressed_fp4(self, name: str, key: str) -> Quantized:
+    def _compressed(self, name: str, key: str) -> Quantized:
         if (dtype := self._tensors[key].dtype) != torch.uint8:
             raise UnsupportedError(f"{key} is {dtype}, which holds packed integers and not FP4", _NEAREST)
         data = self._matrix(key)
         scales = self._take(f"{name}_scale", (_E4M3, *_POWERS))
         if scales.dtype != _E4M3:
+            if (
+                "mxfp6-pack-quantized" in self._markers.formats
+                and (data.shape[-1] / 24,) == scales.shape[-1:]
+            ):
+                shape = torch.Size((*data.shape[:-1], data.shape[-1] // 3 * 4))
+                return Quantized(find("mxfp6"), shape, data, scales.view(E8M0))
             return Quantized(find("mxfp4"), _fp4_shape(data), data, scales.view(E8M0))
         divisor = self._global_scale(f"{name}_global_scale", data)
         return Quantized(find("nvfp4"), _fp4_shape(data), data, scales, divisor, global_divides=True)
 
-    def _modelopt_nvfp4(self, name: str, key: str) -> Quantized:
+    def _modelopt_fp4(self, name: str, key: str) -> Quantized:
         """ComfyUI uses the same names."""
-        data, packing, format = self._matrix(key), self._packing(name), find("nvfp4")
-        scales = self._take(f"{name}_scale", (_E4M3,))
-        factor = self._global_scale(f"{name}_scale_2", data)
+        data, packing = self._matrix(key), self._packing(name)
+        scales = self._take(
+            f"{name}_scale", (_E4M3,) if f"{name}_scale_2" in self._tensors else (_E4M3, *_POWERS)
+        )
+        if scales.dtype in _POWERS:
+            format, scales, factor = find("mxfp4"), scales.view(E8M0), None
+        else:
+            format, factor = find("nvfp4"), self._global_scale(f"{name}_scale_2", data)
+            pairs = 32 in self._markers.groups and (data.shape[-1] / 16,) == scales.shape[-1:]
+            if pairs and packing.scale_layout == "plain":  # beside FP8 activations, a scale serves two blocks
+                scales = scales.view(torch.uint8).repeat_interleave(2, -1).view(_E4M3)
         scales = _plain(scales, format, _fp4_shape(data), packing, needs_order=True)
         if packing.nibble_order == "high_first":
             data = data << 4 | data >> 4
@@ -101,7 +119,21 @@ class Reader:
             raise UnsupportedError(f"{name} has FP8 blocks of {other[0]}", "blocks of [128, 128]")
         if len(shape) == 2 and scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt
             scales = scales[:, 0, :, 0]
+        if not scales.dim() and len(shape) == 2:  # as ModelOpt stores the scale of a lone block
+            scales = scales.reshape(1, 1)
         return Quantized(find("fp8_block", element), shape, data, scales)
+
+    def _int8(self, name: str, key: str) -> Quantized:
+        self._packing(name)  # refuses ComfyUI's, which may be rotated
+        if not self._markers.known_maker:
+            rule = f"{key} is int8, and no configuration says that ModelOpt or compressed-tensors wrote it"
+            raise UnsupportedError(rule, _NEAREST)
+        weight, scales = self._matrix(key), self._take(f"{name}_scale", _FLOATS).float()
+        if scales.numel() == 1:
+            scales = scales.reshape(()).expand(weight.shape[:-1]).contiguous()
+        if scales.shape == weight.shape[:-1]:
+            scales = scales[..., None]
+        return Quantized(find("int8_row"), weight.shape, weight.view(torch.uint8), scales)
 
     def _take(self, key: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         if key not in self._tensors:
@@ -132,18 +164,19 @@ class Reader:
 
     def _refuse_extras(self, name: str) -> None:
         """Without these the weight would load, and be wrong."""
-        for key in (f"{name}_zero_point", f"{name}_g_idx", name.removesuffix("weight") + "pre_quant_scale"):
+        layer = name.removesuffix("weight")
+        for key in (
+            f"{name}_zero_point",
+            f"{name}_g_idx",
+            f"{layer}pre_quant_scale",
+            f"{layer}svdquant_lora_a",
+        ):
             if key not in self._tensors:
                 continue
             if not key.endswith("zero_point") or self._tensors.pop(key).float().any():
                 raise UnsupportedError(f"{name} comes with {key}, which estoc does not apply", _NEAREST)
 
     def _refuse_leftovers(self) -> None:
-        for key, tensor in self._tensors.items():
-            if key.endswith("weight") and tensor.dtype == torch.int8:
-                raise UnsupportedError(
-                    f"{key} is int8, and estoc reads that only from its own files", _NEAREST
-                )
         for key, tensor in self._tensors.items():
             if _SCALE.search(key) or (key.endswith(("_scales", ".scales")) and tensor.dtype in _POWERS):
                 raise CheckpointError(f"{key}: it scales no weight in a format that estoc reads")

@@ -30,6 +30,9 @@ class Packing:
 class Markers:
     packing: Packing
     blocks: list[Any]  # every size of FP8 block that the configuration names
+    groups: list[Any]  # and every length of a group along K
+    formats: list[Any]  # as compressed-tensors tags them
+    known_maker: bool  # ModelOpt or compressed-tensors
 
     @staticmethod
     def read(configs: list[dict[str, Any]], metadata: list[dict[str, str]]) -> "Markers":
@@ -51,7 +54,9 @@ class Markers:
                 packing = Packing("low_first", "plain")
         blocks = [*_values(configs, "weight_block_size")]
         blocks += _values(list(_values(configs, "weights")), "block_structure")
-        return Markers(packing, [block for block in blocks if block])
+        groups, formats = (list(_values(configs, key)) for key in ("group_size", "format"))
+        known = "modelopt" in makers or "compressed-tensors" in makers
+        return Markers(packing, [block for block in blocks if block], groups, formats, known)
 
 
 def comfy_packing(name: str, marker: dict[str, Any]) -> Packing:

@@ -44,10 +44,7 @@ def dequantize(
 def _has_memory(tensor: Tensor) -> bool:
     """False for what stands in for a tensor while a program is traced or transformed."""
     return (
-        not torch.compiler.is_compiling()
-        and type(tensor) in _PLAIN
-        and torch._C._has_storage(tensor)
-        and not torch._C._len_torch_dispatch_stack()
+        type(tensor) in _PLAIN and torch._C._has_storage(tensor) and not torch._C._len_torch_dispatch_stack()
     )
 
 

@@ -76,6 +76,13 @@ class Quantized:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
 
+    def __getitem__(self, index: int) -> "Quantized":
+        """One of a batch, such as an expert. It shares this tensor's memory."""
+        if type(index) is not int or len(self.shape) < 3:
+            raise TypeError(f"only the leading axes of a batch take an int as index, not {self}[{index!r}]")
+        parts = {name: part[index] if part.dim() else part for name, part in self.parts.items()}
+        return replace(self, shape=self.shape[1:], **parts)  # type: ignore[arg-type]
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Quantized":
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"to() takes a device, not {device!r}; dequantize(dtype) changes the type")
