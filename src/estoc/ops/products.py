@@ -126,8 +126,7 @@ def autocast(tensor: Any) -> Any:
 def _is_autocast(tensor: Any) -> bool:
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes.FLOATS:
         return False
-    device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def autocast_product(
