@@ -42,7 +42,6 @@ def choice(m=4096, n=4096, k=4096, dtype=torch.float16, target="sm_100a", **opti
 def test_it_is_the_default_away_from_hardware(target):
     config = choice(target=target).config
     assert (config.backend, config.schedule, config.cluster) == ("blackwell", "two_sm", (2, 1))
-    assert choice(target=target, dtype=torch.float32).config.backend == "portable"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,6 @@ def test_the_preferred_cluster_falls_back(problem, cluster):
         ({"tile": (256, 256, 64), "stages": 7}, "at most 6 stages"),
         ({"backend": "blackwell", "schedule": "pingpong"}, "no pingpong"),
         ({"backend": "blackwell", "target": "sm_120a"}, "tcgen05"),
-        ({"backend": "blackwell", "dtype": torch.float32}, "do not multiply float32"),
     ],
     ids=str,
 )

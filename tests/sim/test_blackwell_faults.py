@@ -1,5 +1,7 @@
 """Faults planted in the real Blackwell kernel. Each must be caught under every seed."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton.language as tl
@@ -11,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 import estoc
 from estoc import arch
 from estoc.device import channel, ptx
-from estoc.gemm.blackwell import backend, geometry, takeover
+from estoc.gemm.blackwell import atoms, backend, geometry, mainloops, takeover
 from estoc.sim import SimulationError, simulate
 from estoc.sim.scheduler import current_role
 from estoc.sim.translate import resolve
@@ -129,3 +131,164 @@ def test_a_fault_in_the_fixup_is_caught(monkeypatch):
     plant(monkeypatch, tl, "atomic_add", relaxed)
     with pytest.raises(SimulationError, match=r"^race: [\s\S]*fixup\.py:\d+"):
         multiply(0, decomposition="split_k", splits=3)
+
+
+def multiply_scaled(seed, names=("mxfp8", "mxfp4")):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        estoc.quantize(
+            torch.randint(-4, 5, (rows, 20, 32), generator=generator).mul(sizes).flatten(1).float(), name
+        )
+        for rows, name in zip((512, 256), names, strict=True)
+        for sizes in [2 ** torch.randint(3, (rows, 20, 1), generator=generator)]
+    )
+    with simulate("sm_100a", sms=4, seed=seed):
+        out = estoc.linear(
+            x, weight, out_dtype=torch.float32, tile=(256, 128, 128), cluster=(2, 2), stages=STAGES, splits=1
+        )
+    assert torch.equal(out, x.dequantize() @ weight.dequantize().T)
+
+
+def share_the_scales(monkeypatch):
+    first = {}
+    real = resolve(blackwell.allocate_tensor_memory)
+
+    def allocate(dtype, shape, layout):
+        return first.setdefault((current_role().block, layout), real(dtype, shape, layout))
+
+    monkeypatch.setattr(blackwell, "allocate_tensor_memory", allocate)
+
+
+def change_feed(monkeypatch, form, change):
+    real = backend.feed
+
+    def feed(problem, matrix, tile, spread, **fields):
+        found = real(problem, matrix, tile, spread, **fields)
+        return change(found) if fields.get("form") == form else found
+
+    for module in (backend, mainloops):
+        monkeypatch.setattr(module, "feed", feed)
+
+
+def remap(**fields):
+    return lambda feed: feed._replace(matrix=feed.matrix._replace(tma=replace(feed.matrix.tma, **fields)))
+
+
+def plain_order(real, shape, spread):
+    layout = real(shape, spread)
+    return replace(layout, offset_bases=sorted(layout.offset_bases))
+
+
+def retype_scales(monkeypatch):
+    real = mainloops.Scaled.step
+
+    def step(*args):
+        found = real(*args)
+        return found._replace(format=found.format._replace(dtype=gl.float8e4nv))
+
+    monkeypatch.setattr(mainloops.Scaled, "step", step)
+
+
+def planted(module, name, fault):
+    return lambda monkeypatch: plant(monkeypatch, module, name, fault)
+
+
+def exchange_scales(real, a, b, sums, a_scales, b_scales, *types, **options):
+    return real(a, b, sums, b_scales, a_scales, *types, **options)
+
+
+SCALED_FAULTS = {
+    "copy before the load": (planted(channel, "wait", skip_on_ring(STAGES)), "in flight|overwritten"),
+    "load before the copy ends": (
+        planted(channel, "wait_until_free", skip_on_ring(STAGES)),
+        "overwritten|barrier",
+    ),
+    "all stages share their scales": (share_the_scales, "overwritten: this copy .* tensor memory"),
+    "scales are not counted": (
+        planted(mbarrier, "expect", lambda real, at, size: real(at, size & -2048 or size)),
+        "barrier|in flight|overwritten",
+    ),
+    "scales of the other operand": (
+        planted(blackwell, "tcgen05_mma_scaled", exchange_scales),
+        "invalid: this MMA needs .* scales",
+    ),
+    "scales in rows": (planted(atoms, "layout", plain_order), "invalid: scales are copied in atoms"),
+    "scales of the wrong type": (retype_scales, "invalid: e4m3 scales need"),
+    "FP4 without padding": (
+        lambda patch: change_feed(patch, "padded_fp4", remap(form="swizzled")),
+        "invalid: FP4 is padded",
+    ),
+    "padded FP4 on odd lines": (
+        lambda patch: change_feed(patch, "padded_fp4", remap(strides=(32, 32, 304, 1))),
+        "broken promise: .* multiples of 32",
+    ),
+    "scales read before they are arranged": (
+        planted(ptx, "wait_for_previous_kernel", leave_out),
+        "early access",
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_block_scales_pass_without_a_fault(seed):
+    multiply_scaled(seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("fault", SCALED_FAULTS)
+def test_a_fault_with_block_scales_is_caught(monkeypatch, fault, seed):
+    install, pattern = SCALED_FAULTS[fault]
+    install(monkeypatch)
+    with pytest.raises(SimulationError, match=f"^({pattern})"):
+        multiply_scaled(seed)
+
+
+def test_scales_that_are_never_copied_are_poison(monkeypatch):
+    plant(monkeypatch, blackwell, "tcgen05_copy", leave_out)
+    with pytest.raises(AssertionError):
+        multiply_scaled(0)
+
+
+def test_int8_on_a_chip_without_it_is_caught(monkeypatch):
+    monkeypatch.setattr(mainloops.Narrow, "operands_rule", lambda *_: None)
+    a = torch.ones(32, 32, dtype=torch.int8)
+    with simulate("sm_103a"), pytest.raises(SimulationError, match="no tcgen05_int8"):
+        estoc.matmul(a, a)
+
+
+def multiply_split(seed):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-300, 301, shape, generator=generator).float() for shape in ((512, 192), (192, 32)))
+    with simulate("sm_100a", sms=2, seed=seed):
+        out = estoc.matmul(a, b, precision="bf16x6", tile=(256, 32, 32), stages=STAGES, splits=1)
+    assert torch.equal(out, a @ b)
+
+
+PROMOTION_FAULTS = {
+    "sums added before their MMAs end": (channel, "wait", skip_on_ring(SUMS), COLLISION),
+    "MMA before the sums are added": (channel, "wait_until_free", skip_on_ring(SUMS), DISORDER),
+    "the total's buffer is given back": (
+        channel,
+        "release",
+        lambda real, ring, step, pred=True: real(ring, step),
+        DISORDER,
+    ),
+    "earlier buffers are kept": (
+        channel,
+        "release",
+        lambda real, ring, step, *pred: None if pred else real(ring, step),
+        ("deadlock",),
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("fault", PROMOTION_FAULTS)
+def test_a_fault_in_the_promotion_is_caught(monkeypatch, fault, seed):
+    monkeypatch.setattr(mainloops.Split, "sum_buffers", lambda *_: SUMS)  # so that the ring can be told apart
+    multiply_split(seed)
+    module, name, change, kinds = PROMOTION_FAULTS[fault]
+    plant(monkeypatch, module, name, change)
+    with pytest.raises(SimulationError) as caught:
+        multiply_split(seed)
+    assert caught.value.kind in kinds

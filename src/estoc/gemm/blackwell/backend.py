@@ -61,15 +61,15 @@ class Blackwell:
         return mapped.refusal(problem, "the Blackwell kernels")
 
     def tiles(self, problem: Problem) -> list[Config]:
-        """The menu, without its stages. The second entry serves every shape if they must round alike."""
+        """The menu, without its stages."""
         size = problem.a.dtype.itemsize
         return [replace(each, tile=(*each.tile[:2], each.tile[2] * 2 // size)) for each in _MENU]
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         # Nothing promises that MMAs of different shapes round alike.
-        for config in self.tiles(problem)[1:2] if batch_invariant else self.tiles(problem):
+        for config in self.tiles(problem):
             seen = problem.swapped() if config.swap else problem
-            if not self.tile_rule(config, seen):
+            if not self.tile_rule(config, seen) and (not batch_invariant or config.tile[:2] == (256, 128)):
                 yield replace(config, stages=self.most_stages(config, seen, target.chip.shared_bytes))
 
     def schedules(self) -> tuple[KernelSchedule, ...]:
@@ -105,11 +105,14 @@ class Blackwell:
         return None
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        staging = (
-            _buffers(config, problem) * _LANES * _chunk_cols(config, problem) * problem.out.dtype.itemsize
-        )
+        staging = math.prod(self._staging(config, problem)) * _LANES * problem.out.dtype.itemsize
         room = shared_bytes - _BOOKKEEPING_BYTES - staging
         return min(_MOST_STAGES, room // self.stage_bytes(config, problem))
+
+    def _staging(self, config: Config, problem: Problem) -> tuple[int, int]:
+        """The columns of a chunk on its way out, and how many buffers those have."""
+        cols = min(self.strip_cols(config, problem), 128 // problem.out.dtype.itemsize)
+        return cols, min(2, config.tile[1] // cols)
 
     def stage_bytes(self, config: Config, problem: Problem) -> int:
         """What a stage takes of each block's shared memory."""
@@ -121,6 +124,10 @@ class Blackwell:
 
     def sum_buffers(self, config: Config) -> int:
         return 2
+
+    def strip_cols(self, config: Config, problem: Problem) -> int:
+        """How many of its row's sums a thread holds at once. Addends and factors need registers too."""
+        return min(config.tile[1], 64 if problem.addends or problem.factors else 128)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         return (a_feed(config, problem, problem.a),), (b_feed(config, problem, problem.b),)
@@ -137,7 +144,8 @@ class Blackwell:
         return max(1, usable // config.blocks)
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        costs = Costs(self.passes(problem), self.stage_bytes(config, problem), self.sum_buffers(config) > 1)
+        strips, overlaps = config.tile[1] // self.strip_cols(config, problem), self.sum_buffers(config) > 1
+        costs = Costs(self.passes(problem), self.stage_bytes(config, problem), strips, overlaps)
         return estimate(config, problem, partition, machine, costs)
 
     def launch(
@@ -158,8 +166,8 @@ class Blackwell:
             stages=config.stages,
             stage_bytes=sum(math.prod(each.block) * each.dtype.itemsize for each in maps),
         )
-        chunk = (_LANES, _chunk_cols(config, problem))
-        writing = output.argument(problem, chunk, _buffers(config, problem), blocks)
+        chunk_cols, buffers = self._staging(config, problem)
+        writing = output.argument(problem, (_LANES, chunk_cols), buffers, blocks)
 
         # The grid has a program for each tile, and those that start take over from those that have not.
         programs = max(partition.units, min(partition.whole_tiles, _MOST_PROGRAMS))
@@ -167,7 +175,7 @@ class Blackwell:
 
         # To the fix-up, each strip of columns is a role. A strip takes so many registers that no more blocks
         # fit on an SM than its tensor memory can serve.
-        strip = (blocks * _LANES, geometry.strip_cols(n, problem))
+        strip = (blocks * _LANES, self.strip_cols(config, problem))
         adding = fixup.argument(partition, problem, strip, deterministic, 64 * blocks)
         args = (mainloop, writing, schedule, adding, epilogue.argument(problem))
         return Launch(blackwell_gemm, args, target, programs, dependent=True, cluster=blocks)
@@ -193,11 +201,3 @@ def feed(
     strides = (*(step if size > 1 else 2 * matrix.vector for size, step in axes), 1)
     tensor = replace(plain.tma, strides=strides, form=form)
     return Feed(plain._replace(tma=tensor), 1, tile[1], multicast=not all(map(any, spread)))
-
-
-def _chunk_cols(config: Config, problem: Problem) -> int:
-    return min(config.tile[1], 128 // problem.out.dtype.itemsize)
-
-
-def _buffers(config: Config, problem: Problem) -> int:
-    return min(2, config.tile[1] // _chunk_cols(config, problem))

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from estoc.arch import Machine
-from estoc.gemm.blackwell.geometry import strip_cols
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.problem import Problem
@@ -18,6 +17,7 @@ class Costs(NamedTuple):
 
     passes: float  # the tensor cores' time, over that of 16-bit operands
     stage_bytes: int
+    strips: int
     overlaps: bool  # whether the next tile's MMAs can start before the sums have been read
 
 
@@ -35,7 +35,7 @@ def estimate(config: Config, problem: Problem, partition: Partition, machine: Ma
         steps = cdiv(partition.split_tiles * grid.k_steps, partition.units)
         parts = cdiv(partition.units, partition.split_tiles)
         time += cdiv(partition.units, partition.resident) * (steps * step + moving_sums)
-        time += _MEETING_MICROSECONDS * n / strip_cols(n, problem)  # the strips meet in turn
+        time += _MEETING_MICROSECONDS * costs.strips  # the strips meet in turn
         time += moving_sums * max(1, parts / 8)  # up to 8 blocks share the adding
     memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 1e3)
     return _LAUNCH_MICROSECONDS + max(time, memory)

@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.blackwell import TensorMemoryLayout
 
 from estoc.device import tiles
-from estoc.gemm.problem import Problem
 
 LANES = gl.constexpr(128)  # of an SM's tensor memory, each with one row of the sums
 COLUMNS = 512  # of 32 bits in each lane
@@ -29,11 +28,6 @@ def b_spread(down: int, across: int, sms: int) -> list[list[int]]:
     """For B as N x K. Each SM of a pair holds half, and the MMA reads both halves."""
     pair = tiles.stacked(sms)
     return pair + [[cols * sms, 0] for _, cols in _sums_spread(down, across)[len(pair) :]]
-
-
-def strip_cols(cols: int, problem: Problem) -> int:
-    """How many of its row's sums a thread holds at once. Addends and factors need registers too."""
-    return min(cols, 64 if problem.addends or problem.factors else 128)
 
 
 @gluon.constexpr_function

@@ -1,17 +1,20 @@
 """The operand formats of the Blackwell kernel, from the host."""
 
+from dataclasses import replace
+
 import torch
 from triton.experimental.gluon import language as gl
 
 from estoc.arch import Target
 from estoc.formats.catalog import E8M0
 from estoc.gemm import align, transpose, widen
-from estoc.gemm.blackwell import atoms, geometry, scaled
+from estoc.gemm.blackwell import atoms, geometry, scaled, split
 from estoc.gemm.blackwell.backend import Blackwell, a_feed, b_feed, feed
 from estoc.gemm.blackwell.ring import Feed, Step
 from estoc.gemm.config import Config
 from estoc.gemm.problem import Kind, Matrix, Problem
 from estoc.gemm.reading import Reading
+from estoc.gemm.split import cut, pieces, repair
 
 _PADDED_DEPTH = 128  # TMA spreads FP4 codes out for a mix with FP8 only in whole runs of so many
 _PADDED_ALIGNMENT = 32
@@ -22,11 +25,50 @@ class Tf32(Blackwell):
 
     def operands_rule(self, problem: Problem, target: Target) -> str | None:
         if problem.precision != "tf32":
-            return "the Blackwell kernels multiply float32 only with a `precision`"
+            return pieces.refusal(problem, "the Blackwell kernels") or "pieces have a mainloop of their own"
         return None
 
     def reading(self, problem: Problem) -> Reading:
         return transpose.reading(problem)
+
+
+class Split(Blackwell):
+    """float32 in bfloat16 pieces. Tensor cores truncate their sums, so those hold only a short run of K."""
+
+    kinds: tuple[Kind, ...] = ("fp32",)
+
+    def operands_rule(self, problem: Problem, target: Target) -> str | None:
+        return pieces.refusal(problem, "the Blackwell kernels")
+
+    def tile_rule(self, config: Config, problem: Problem) -> str | None:
+        if config.tile[1] > 128 or config.tile[2] not in (32, 64):
+            return f"registers hold the sums, so tile N is at most 128 and K is 32 or 64, not {config.tile}"
+        return super().tile_rule(config, replace(problem, b=problem.b.pieces[0]))
+
+    def reading(self, problem: Problem) -> Reading:
+        return cut.reading(problem)
+
+    def stage_bytes(self, config: Config, problem: Problem) -> int:
+        return config.stage_bytes(problem) // 2 * pieces.count(problem.precision)
+
+    def passes(self, problem: Problem) -> float:
+        return len(pieces.products(problem.precision))
+
+    def sum_buffers(self, config: Config) -> int:
+        return 4  # the MMAs get further ahead while a tile is written
+
+    def strip_cols(self, config: Config, problem: Problem) -> int:
+        return min(config.tile[1], 32)  # the repair needs as many registers again
+
+    def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
+        a = tuple(a_feed(config, problem, piece) for piece in problem.a.pieces)
+        return a, tuple(b_feed(config, problem, piece) for piece in problem.b.pieces)
+
+    def step(self, config: Config, problem: Problem) -> Step:
+        products = pieces.products(problem.precision, config.swap)
+        format = split.Format(repair.argument(problem, config.tile[2]), products)
+        # Half as many products would leave the adding no time, and they have fewer bits to lose.
+        return Step(format, split.multiply, amend=split.amend, promotes=2 if len(products) < 6 else 1)
 
 
 class Narrow(Blackwell):
@@ -150,4 +192,4 @@ def _scale_bytes(config: Config, problem: Problem) -> int:
     return (geometry.LANES.value + config.tile[1]) * _scales_in_step(config, problem)
 
 
-MAINLOOPS = (Blackwell(), Tf32(), Narrow(), Scaled())
+MAINLOOPS = (Blackwell(), Tf32(), Split(), Narrow(), Scaled())
