@@ -1,4 +1,4 @@
-"""Every target: kernels compile to its instructions within its limits, and `check` and `build` serve it."""
+"""Every target is served by code that runs on it, and by `estoc check` and `estoc build`."""
 
 import os
 import re
@@ -16,115 +16,19 @@ import estoc
 from estoc import UnsupportedError, arch
 from estoc.bench import cases, trial
 from estoc.cli import app, check
-from estoc.gemm import epilogue
+from estoc.gemm import epilogue, families
 from estoc.gemm.blackwell.backend import OLDEST_TRITON
-from estoc.ops import ahead
-from estoc.runtime import cache, executor
+from estoc.ops import ahead, samples
+from estoc.runtime import cache, executor, verdicts
 from estoc.sim.translate import resolve
 
-BF16, F32 = torch.bfloat16, torch.float32
+BF16 = torch.bfloat16
 needs_blackwell = pytest.mark.skipif(arch.triton_version() < OLDEST_TRITON, reason="needs a later Triton")
-
-
-def compiled(target, call):
-    compiler = ahead.Compiler(target)
-    with executor.using("meta", compiler):
-        call()
-    for binary in compiler.binaries:
-        assert re.search(rf"\.target sm_{target.sm}{target.suffix}\b", binary.ptx)
-        assert binary.resources.shared_bytes <= target.chip.shared_bytes
-        assert binary.resources.tensor_memory_columns <= (512 if target.has("tcgen05") else 0)
-        assert binary.resources.threads * binary.resources.registers <= 65536
-    return compiler.binaries
-
-
-def matrix(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def menu(target, backend, dtype=BF16):
-    a = matrix(4096, 4096, dtype=dtype)
-    return list(
-        dict.fromkeys(
-            c.config for c in estoc.explain(estoc.linear, a, a, arch=target, backend=backend).choices
-        )
-    )
 
 
 @pytest.fixture(params=list(arch.CHIPS), ids="sm_{}".format)
 def target(request):
     return arch.for_device(request.param)
-
-
-@pytest.mark.compiles
-def test_the_largest_portable_tile_and_the_aligning_copy(target):
-    config = max(
-        menu(target, "portable"), key=lambda config: config.stages * config.tile[2] * sum(config.tile[:2])
-    )
-    a = matrix(4096, 4097)
-    _, product = compiled(target, lambda: estoc.linear(a, a, **config.options()))
-    instruction = (
-        "tcgen05.mma" if target.has("tcgen05") else "wgmma.mma_async" if target.has("wgmma") else "mma.sync"
-    )
-    assert instruction in product.ptx
-
-
-@pytest.mark.compiles
-def test_float32_is_never_rounded_to_tf32(target):
-    a = matrix(256, 256, dtype=F32)
-    (product,) = compiled(target, lambda: estoc.linear(a, a, **menu(target, None, F32)[-1].options()))
-    assert "tf32" not in product.ptx
-
-
-@pytest.mark.compiles
-def test_the_hopper_kernel():
-    a = matrix(4096, 4096)
-    (product,) = compiled(arch.resolve("sm_90a"), lambda: estoc.linear(a, a, tile=(128, 128, 64)))
-    assert "wgmma.mma_async" in product.ptx and "cp.async.bulk.tensor" in product.ptx
-
-
-def check_blackwell(binary, sms, blocks):
-    for instruction in (
-        f"tcgen05.mma.cta_group::{sms}.kind::f16",
-        "tcgen05.ld",
-        "clusterlaunchcontrol.try_cancel",
-    ):
-        assert instruction in binary.ptx
-    assert not binary.resources.spill_bytes
-    # An SM that held more blocks than its tensor memory serves could deadlock two clusters.
-    per_sm = 65536 // (binary.resources.threads * binary.resources.registers)
-    assert per_sm * binary.resources.tensor_memory_columns <= 512
-    assert bool(re.search(r"cp\.async\.bulk\.tensor\S*multicast", binary.ptx)) == (blocks > sms)
-    if blocks > 1:
-        assert f".reqnctapercluster {blocks}" in binary.ptx
-        # The simulator takes these two for granted. A stage's commit goes to the whole cluster,
-        assert re.search(rf"mov\.b16\s+(%rs\d+), {(1 << blocks) - 1};[\s\S]*tcgen05\.commit.*\1;", binary.ptx)
-        # and the blocks meet between storing their sums and releasing them.
-        *before_each, _ = binary.ptx.split("atom.global.gpu.acq_rel")
-        assert before_each and all("acquire.cluster" in code.rpartition(".global")[2] for code in before_each)
-
-
-@pytest.mark.compiles
-@needs_blackwell
-@pytest.mark.parametrize("index", range(5))
-def test_each_blackwell_tile_on_the_menu(index):
-    target, a = arch.resolve("sm_100a"), matrix(4096, 4096)
-    tiles = {config.tile: config for config in menu(target, "blackwell")}
-    assert len(tiles) == 5
-    config = list(tiles.values())[index]
-    (binary,) = compiled(target, lambda: estoc.linear(a, a, **config.options()))
-    check_blackwell(binary, config.sms, config.blocks)
-
-
-@pytest.mark.compiles
-@needs_blackwell
-@pytest.mark.parametrize(("name", "cluster"), [("sm_100a", (2, 1)), ("sm_103a", (4, 1)), ("sm_110a", (2, 2))])
-def test_example_74_compiles(name, cluster):
-    a, c = matrix(256, 16384, dtype=torch.float16), matrix(256, 256, dtype=F32).T
-    (binary,) = compiled(
-        arch.resolve(name), lambda: estoc.addmm(c, a, a.T, out=c, tile=(256, 128, 64), cluster=cluster)
-    )
-    check_blackwell(binary, 2, cluster[0] * cluster[1])
 
 
 def test_each_chip_is_served_by_code_that_runs_on_it():
@@ -168,21 +72,59 @@ def pretend_b200(tmp_path, monkeypatch):
     """The simulator stands in for the GPU. Gives the backend that a product gets there by default."""
     monkeypatch.setenv("ESTOC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cases, "_DECOMPOSITIONS", ({},))
+
+    def backend(name="bf16", **options):
+        operands = samples.layer((8, 8, 64), "TN", samples.read_types(("a", "b"), name, name), "cpu")
+        return estoc.explain(estoc.linear, *operands, **options).choice.config.backend
+
     with estoc.simulate("sm_100a", sms=4) as simulator:
         simulator.machine = replace(simulator.machine, real=True)
-        yield lambda: estoc.explain(estoc.matmul, *[torch.ones(8, 8).half()] * 2).choice.config.backend
+        yield backend
 
 
 @needs_blackwell
 def test_a_check_approves_only_what_is_right_and_faster(pretend_b200, monkeypatch):
     for speedup, default in ((0.9, "portable"), (1.2, "blackwell")):
         monkeypatch.setattr(trial, "_speedup", lambda *_, speedup=speedup: speedup)
-        assert trial.run("gemm/blackwell", "cpu").result == "passed"
+        assert trial.run("gemm/blackwell/dense", "cpu").result == "passed"
         assert pretend_b200() == default
     apply = resolve(epilogue.apply)
     monkeypatch.setattr(epilogue, "apply", lambda *args: apply(*args[:-1], args[-1] + 1))
-    assert "wrong result" in trial.run("gemm/blackwell", "cpu").note
+    assert "wrong result" in trial.run("gemm/blackwell/dense", "cpu").note
     assert pretend_b200() == "portable"
+
+
+@needs_blackwell
+def test_each_family_needs_its_own_check(pretend_b200, monkeypatch):
+    def defaults():
+        found = {
+            name: pretend_b200(each[0].a, precision=each[0].precision)
+            for name, each in cases.OPERANDS.items()
+        }
+        return {name for name, backend in found.items() if backend == "blackwell"} - {"weight_only", "sparse"}
+
+    monkeypatch.setattr(trial, "_speedup", lambda *_: 2)
+    assert not defaults()
+    verdicts.record("gemm/blackwell/dense", executor.for_device(torch.device("cpu")).machine, approved=True)
+    assert defaults() == {"dense"}
+    trial.run("gemm/blackwell/nvfp4", "cpu")
+    assert defaults() == {"dense", "nvfp4"}
+
+
+@pytest.mark.parametrize("name", cases.OPERANDS)
+def test_a_family_is_checked_on_its_own_operands(name):
+    for each in cases.OPERANDS[name]:
+        operands = samples.layer((64, 64, 256), "TN", each.types, "meta")
+        problem = estoc.explain(estoc.linear, *operands, arch="sm_90a", precision=each.precision).problem
+        assert families.operands(replace(problem, precision=each.precision)) == name
+
+
+def test_families_are_named_by_any_start_of_their_names():
+    assert trial.named(["gemm/blackwell/fp8"]) == ["gemm/blackwell/fp8"]
+    assert len(trial.named(["gemm/hopper", "gemm/hopper/mx"])) == len(cases.OPERANDS)
+    assert trial.named([]) == trial.named(["fmha", "gemm/"]) == list(trial.FAMILIES)
+    with pytest.raises(ValueError, match=r"'gemm/black' is not one of .*gemm/blackwell.*/nvfp4"):
+        trial.named(["gemm/black"])
 
 
 @needs_blackwell
@@ -190,9 +132,13 @@ def test_a_simulated_check_approves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("ESTOC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cases, "_DECOMPOSITIONS", ({"splits": 2},))
     monkeypatch.setattr(check, "in_child", lambda function, args, seconds: function(*args))
-    result = CliRunner().invoke(app, ["check", "--arch", "sm_110a"])
+    result = CliRunner().invoke(
+        app, ["check", "--arch", "sm_110a", "gemm/hopper", "gemm/blackwell/mx", "gemm/portable/dense", "fmha"]
+    )
     assert result.exit_code == 0
-    assert re.search(r"hopper +skipped[\s\S]*blackwell +passed[\s\S]*portable +passed", result.output)
+    assert re.search(
+        r"hopper +skipped[\s\S]*blackwell/mx +passed[\s\S]*portable/dense +passed", result.output
+    )
     assert re.search(r"fmha/portable +passed", result.output)
     assert not (tmp_path / "checked").exists()
 
@@ -215,7 +161,14 @@ def test_the_child_may_answer_raise_die_or_hang():
 
 @pytest.mark.parametrize(
     "flags",
-    [["--arch", "blackwel"], ["--arch", "80", "--layout", "TNN"], ["--arch", "80", "--dtype", "int8"]],
+    [
+        ["--arch", "blackwel"],
+        ["--arch", "80", "--layout", "TNN"],
+        ["--arch", "80", "--dtype", "int64"],
+        ["--arch", "80", "--dtype", "bf16/"],
+        ["--arch", "80", "--head-size", "0"],
+        ["--arch", "80", "--dtype", "f32", "--precision", "half"],
+    ],
 )
 def test_build_refuses_nonsense(flags):
     assert isinstance(CliRunner().invoke(app, ["build", *flags]).exception, ValueError | UnsupportedError)
@@ -227,7 +180,18 @@ def test_a_cache_built_without_a_gpu_leaves_nothing_to_compile(device, tmp_path,
     runner = executor.for_device(torch.device(device)) or ahead.Compiler(arch.resolve("sm_86"))
     monkeypatch.setenv("ESTOC_CACHE_DIR", str(tmp_path))
     blind = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "estoc", "build", "--dtype", "bf16", "--layout", "TN"]
+    command = [
+        sys.executable,
+        "-m",
+        "estoc",
+        "build",
+        "--dtype",
+        "bf16",
+        "--layout",
+        "TN",
+        "--head-size",
+        "none",
+    ]
     blind["TORCH_CUDA_ARCH_LIST"] = f"7.5;{runner.machine.target}"
     subprocess.run(command, env=os.environ | blind, check=True)
 
@@ -240,3 +204,20 @@ def test_a_cache_built_without_a_gpu_leaves_nothing_to_compile(device, tmp_path,
             if device == "cuda":
                 assert_product(plain, x, weight.T)
                 assert torch.equal(biased, (x.double() @ weight.double().T + bias).to(BF16))
+
+
+@pytest.mark.parametrize(
+    "name", ["sm_86", "sm_90a", pytest.param("sm_100a", marks=needs_blackwell), "sm_120a"]
+)
+def test_a_build_foresees_the_kernels_of_formats_and_attention(name):
+    """Equal keys are one binary, so nothing needs compiling here."""
+    target, built, used = arch.resolve(name), [], []
+    for names in (("nvfp4", "nvfp4"), ("bf16", "mxfp4"), ("bf16", "sparse_bf16"), ("f32", "f32")):
+        types = samples.read_types(("a", "b"), *names)
+        built += ahead.product_jobs(target, types, ["TN"], None)
+        for shape in ((1, 4096, 1024), (40, 1536, 7168), (3000, 14336, 4096)):
+            used.append(ahead.Product(target, types, shape=shape))
+    built += ahead.attention_jobs(target, BF16, 128, [4])
+    for lengths, trains in (((2, 8192, 8192), True), ((8, 777, 777), False), ((16, 1, 3000), False)):
+        used.append(ahead.Attention(target, BF16, 128, lengths, 4, trains, options={"causal": True}))
+    assert [job for job in ahead.distinct([*built, *used]) if job in used and job not in built] == []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import estoc
-from estoc.ops import samples
+from estoc.ops import packed, samples
 
 _DECOMPOSITIONS: tuple[dict[str, Any], ...] = (
     {"decomposition": "data_parallel"},
@@ -25,31 +25,94 @@ class Case(NamedTuple):
     tolerance: float = 0  # beyond rounding to the result's type
 
 
-def _integers(tensors: list[Tensor]) -> list[Tensor]:
-    """Their sums are exact in any order."""
-    return [tensor.random_(-4, 5) for tensor in tensors]
+class Operands(NamedTuple):
+    """The types of x and of the weight, by name."""
+
+    a: str
+    b: str
+    precision: str | None = None
+
+    @property
+    def types(self) -> tuple[samples.Type, samples.Type]:
+        return samples.read_types(("a", "b"), self.a, self.b)
+
+    def __str__(self) -> str:
+        return f"{self.a} x {self.b}" + (f" as {self.precision}" if self.precision else "")
 
 
-def products(backend: str, device: str) -> Iterator[Case]:
-    # Ragged sizes, which on a GPU fill it several times over.
-    m, n, k = shape = (3336, 3720, 840) if device == "cuda" else (264, 136, 200)
-    a, b, _ = _integers(samples.product(shape, "TNT", (torch.bfloat16,) * 3, device))
-    exact = a.double() @ b.double()
-    choices = estoc.explain(estoc.matmul, a, b, backend=backend).choices
-    for config in dict.fromkeys(choice.config for choice in choices):
-        for how in _DECOMPOSITIONS:
-            yield Case(f"{config}, {how}", partial(estoc.matmul, a, b, **config.options(), **how), exact)
-    clustered = partial(estoc.matmul, a, b, backend=backend, preferred_cluster=(2, 2), splits=3)
-    yield Case("a 2x2 cluster", clustered, exact)
+# By the names that `gemm.families` gives them. The first of each is timed; the rest use other code.
+OPERANDS = {
+    "dense": [Operands("bf16", "bf16")],
+    "fp32": [Operands("f32", "f32", precision) for precision in ("bf16x6", "bf16x9", "bf16x3")],
+    "tf32": [Operands("f32", "f32", "tf32")],
+    "fp8": [Operands("fp8_row", "fp8_row"), Operands("e5m2", "e4m3")],
+    "int8": [Operands("int8", "int8"), Operands("int8_row", "int8_row")],
+    "fp8_block": [Operands("fp8_group", "fp8_block")],
+    "mx": [
+        Operands(*names)
+        for names in (("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8:e5m2", "mxfp4"), ("mxfp4", "mxfp6"))
+    ],
+    "nvfp4": [Operands("nvfp4", "nvfp4")],
+    "weight_only": [Operands("bf16", name) for name in ("nvfp4", "mxfp4", "fp8_block", "int8_row")],
+    "sparse": [Operands(name, f"sparse_{name}") for name in ("bf16", "e4m3", "int8")],
+}
 
-    types = (torch.float16, torch.float16, torch.float32)
+
+def products(operands: str, backend: str, device: str) -> Iterator[Case]:
+    """Of small integers and scales that are powers of two, whose sums are exact in any order."""
+    # Ragged sizes, which on a GPU fill it several times over. With this K, FP4 multiplies FP8 in place.
+    m, n, k = shape = (3344, 3728, 896) if device == "cuda" else (272, 144, 384)
+    for index, each in enumerate(OPERANDS[operands]):
+        make = partial(_linear, each, device, backend=backend, precision=each.precision)
+        case = make(shape, "TN")
+        assert isinstance(case.call, partial)
+        choices = estoc.explain(estoc.linear, *case.call.args, **case.call.keywords).choices
+        for config in dict.fromkeys(choice.config for choice in choices):
+            for how in _DECOMPOSITIONS[-1 if index else 0 :]:
+                call = partial(case.call, **config.options(), **how)
+                yield Case(f"{each}, {config}, {how}", call, case.expected)
+        if not index:
+            yield make(shape, "TN", preferred_cluster=(2, 2), splits=3)
+            yield make((m - 1, n + 3, k + (8 if operands == "sparse" else 6)), "TN")
+        if all(isinstance(type, torch.dtype) for type in each.types):
+            yield make(shape, "NT")
+    if operands == "dense":
+        yield from _with_addends(backend, device, shape)
+    if operands == "fp32":
+        yield from _every_piece(backend, device)
+
+
+def _linear(
+    operands: Operands, device: str, shape: tuple[int, int, int], layout: str, **options: Any
+) -> Case:
+    x, weight = samples.layer(shape, layout, operands.types, device, partial(samples.exact, largest=4))
+    dtype = torch.int32 if samples.default_result(*operands.types) == torch.int32 else torch.float32
+    exact = packed.dense(x, torch.float64) @ packed.dense(weight, torch.float64).T
+    call = partial(estoc.linear, x, weight, out_dtype=dtype, **options)
+    return Case(f"{operands}, {layout}, {shape}, {options}", call, exact)
+
+
+def _with_addends(backend: str, device: str, shape: tuple[int, int, int]) -> Iterator[Case]:
+    (m, n, k), types = shape, (torch.float16, torch.float16, torch.float32)
     for layout, sizes in (("NTN", shape), ("TTT", (m - 1, n + 3, k + 5))):
-        a, b, c = _integers(samples.product(sizes, layout, types, device))
+        a, b, c = (each.random_(-4, 5) for each in samples.product(sizes, layout, types, device))
         added = partial(estoc.addmm, c, a, b, alpha=2, beta=-3, out=torch.empty_like(c), backend=backend)
         yield Case(f"addmm, {layout}, {sizes}", added, 2 * a.double() @ b.double() - 3 * c.double())
 
-    a, b = _integers([a.new_empty(3, 1, 136, 72), a.new_empty(1, 2, 72, 136)])
+    a, b = a.new_empty(3, 1, 136, 72).random_(-4, 5), a.new_empty(1, 2, 72, 136).random_(-4, 5)
     yield Case("a broadcast batch", partial(estoc.matmul, a, b, backend=backend), a.double() @ b.double())
+
+
+def _every_piece(backend: str, device: str) -> Iterator[Case]:
+    """Small integers have one bfloat16 piece. Here each sum is one product that just fills a float32."""
+    for bits in ((23, 1), (1, 23), (11, 11)):
+        a, b = (torch.randint(1 - 2**n, 2**n, (272, 272), device=device).float() for n in bits)
+        b *= torch.eye(272, device=device).roll(40, 0)
+        a[3, 5] = torch.inf  # the kernel must mend this row
+        exact = a.double() @ b.double()
+        for precision in ("bf16x6", "bf16x9"):
+            call = partial(estoc.matmul, a, b, backend=backend, precision=precision)
+            yield Case(f"values of {bits} bits as {precision}", call, exact)
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:

@@ -2,13 +2,13 @@
 
 import multiprocessing
 from collections.abc import Callable
+from itertools import groupby
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from estoc.cli import flags
-from estoc.errors import ArgumentError
 
 if TYPE_CHECKING:
     from estoc.bench.trial import Outcome
@@ -19,32 +19,37 @@ class ChildError(Exception):
 
 
 def check(
-    family: Annotated[list[str] | None, typer.Argument(help="As in gemm/blackwell. By default all.")] = None,
+    family: Annotated[
+        list[str] | None, typer.Argument(help="As in gemm/blackwell or gemm/hopper/fp8. By default all.")
+    ] = None,
     arch: flags.Arch = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds for each family, compiling included.")] = 600,
 ) -> None:
     """Check each kernel family on this GPU. A Blackwell one that is right and faster becomes the default."""
     import rich
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
     from estoc import arch as archs
     from estoc.bench import trial
 
-    if unknown := set(family or ()) - set(trial.FAMILIES):
-        raise ArgumentError(f"family: {min(unknown)!r} is not one of {', '.join(trial.FAMILIES)}")
+    names = trial.named(family or ())
     if arch:
         archs.resolve(arch)  # a misspelling is the caller's error, not a family's
-    outcomes = {}
-    for name in family or trial.FAMILIES:
-        with rich.get_console().status(f"Checking {name}"):
-            try:
-                outcomes[name] = in_child(_try_family, (name, arch), timeout)
-            except ChildError as error:
-                outcomes[name] = trial.Outcome("FAILED", str(error))
+    try:
+        outcomes = in_child(_on_device, (trial.skipped, names, arch), timeout)
+    except ChildError as error:
+        outcomes = dict.fromkeys(names, trial.Outcome("FAILED", str(error)))
+    for name in names:
+        if name not in outcomes:
+            with rich.get_console().status(f"Checking {name}"):
+                try:
+                    outcomes[name] = in_child(_on_device, (trial.run, name, arch), timeout)
+                except ChildError as error:
+                    outcomes[name] = trial.Outcome("FAILED", str(error))
 
-    table = Table("Family", "Result", "Cases", "Against portable", "Note", box=None)
-    for name, outcome in outcomes.items():
+    table = Table(Column("Family", no_wrap=True), "Result", "Cases", "Against portable", "Note", box=None)
+    for name, outcome in _rows({name: outcomes[name] for name in names}).items():
         speed = f"{outcome.speedup:.2f}x" if outcome.speedup else ""
         table.add_row(name, outcome.result, str(outcome.cases or ""), speed, Text(outcome.note))
     print(max(outcome.machine for outcome in outcomes.values()))
@@ -53,11 +58,19 @@ def check(
         raise typer.Exit(1)
 
 
-def _try_family(family: str, arch: str | None) -> "Outcome":
-    from estoc.bench import trial
+def _rows(outcomes: dict[str, "Outcome"]) -> dict[str, "Outcome"]:
+    """A backend that the GPU lacks altogether takes one row."""
+    rows: dict[str, Outcome] = {}
+    for backend, group in groupby(outcomes, lambda name: "/".join(name.split("/")[:2])):
+        own = {name: outcomes[name] for name in group}
+        absent = len(own) > 1 and all(outcome.result == "skipped" for outcome in own.values())
+        rows |= {backend: next(iter(own.values()))} if absent else own
+    return rows
 
+
+def _on_device(function: Callable[[Any, str], Any], names: Any, arch: str | None) -> Any:
     with flags.running_on(arch) as device:
-        return trial.run(family, device)
+        return function(names, device)
 
 
 def in_child(function: Callable[..., Any], args: tuple[Any, ...], seconds: float) -> Any:

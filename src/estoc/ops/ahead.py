@@ -1,6 +1,6 @@
 """Compile ahead of time, by making ordinary calls on tensors without data. Needs no GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -8,62 +8,147 @@ from typing import Any
 import torch
 
 from estoc.arch import Machine, Target
+from estoc.formats.catalog import Format
 from estoc.ops import products, samples
+from estoc.ops.attention import attention
 from estoc.ops.explain import explain
-from estoc.runtime import cache, executor, verdicts
+from estoc.runtime import cache, executor
 from estoc.runtime.compiler import Binary
 from estoc.runtime.launch import Launch
 
-_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096), (16, 4096, 4096))  # between them they see the whole menu
+# Between them these see the whole menu.
+_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096), (16, 4096, 4096), (4096, 4096, 512), (16, 256, 512))
+# Batch, queries and keys: long and short prompts, and decoding with and without a split of the keys.
+_LENGTHS = ((4, 4096, 4096), (1, 1000, 1000), (256, 1, 1024), (1, 1, 8192))
+_KEY_HEADS = 8
 
 
-class Compiler:
-    """An `Executor` that compiles each launch into the cache, and runs nothing."""
+class _Recorder:
+    """An `Executor` that notes each launch, and runs nothing."""
 
     def __init__(self, target: Target) -> None:
         self.machine = Machine.typical(target)
-        self.binaries: list[Binary] = []
+        self.launches: list[Launch] = []
 
     def prepare(self, launch: Launch) -> executor.Run:
-        self.binaries.append(cache.binary_for(launch))
+        self.launches.append(launch)
         return lambda tensors, floats: None
 
     def counters(self) -> None:
         return None
 
 
+class Compiler(_Recorder):
+    """One that also compiles them into the cache."""
+
+    @property
+    def binaries(self) -> list[Binary]:
+        return [cache.binary_for(launch) for launch in self.launches]
+
+    def prepare(self, launch: Launch) -> executor.Run:
+        cache.binary_for(launch)
+        return super().prepare(launch)
+
+
 @dataclass(frozen=True)
 class Job:
-    """One product's kernel, in a form that can be sent to another process."""
+    """A call, in a form that can be sent to another process."""
 
     target: Target
-    dtype: torch.dtype
-    layout: str
-    bias: bool
-    shape: tuple[int, int, int] = _SHAPES[0]
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
-    def arguments(self) -> list[torch.Tensor | None]:
-        """For `linear`. Every other product of these types and layouts gets the same kernel."""
-        a, b, out = samples.product(self.shape, samples.read_layout(self.layout), (self.dtype,) * 3, "meta")
-        return [a, b.T, out[0] if self.bias else None]
+    def call(self) -> None:
+        raise NotImplementedError
+
+    def launches(self) -> list[Launch]:
+        recorder = _Recorder(self.target)
+        with executor.using("meta", recorder):
+            self.call()
+        return recorder.launches
 
     def compile(self) -> list[Binary]:
-        compiler = Compiler(self.target)
-        with executor.using("meta", compiler):
-            products.linear(*self.arguments(), **self.options)  # type: ignore[arg-type]
-        return compiler.binaries
+        return [cache.binary_for(launch) for launch in self.launches()]
 
 
-def jobs(target: Target, dtypes: Sequence[torch.dtype], layouts: Sequence[str]) -> Iterator[Job]:
-    """Every kernel that the builder may choose there for aligned operands, with a bias and without."""
-    seen = set()
-    for dtype, layout, bias, shape in product(dtypes, layouts, (False, True), _SHAPES):
-        job = Job(target, dtype, layout, bias, shape)
-        choices = explain(products.linear, *job.arguments(), arch=target).choices
-        if f"gemm/{choices[0].config.backend}" in verdicts.UNTRIED:  # the portable one serves until a check
-            choices += explain(products.linear, *job.arguments(), arch=target, backend="portable").choices
-        for choice in {choice.config: choice for choice in choices}.values():
-            if (binary := cache.key(choice.launch(target))) not in seen:
-                seen.add(binary)
-                yield replace(job, options=choice.config.options())
+@dataclass(frozen=True)
+class Product(Job):
+    """Of `linear`. Every other product of these types and layouts gets the same kernels."""
+
+    types: tuple[samples.Type, samples.Type]
+    layout: str = "TN"
+    bias: bool = False
+    shape: tuple[int, int, int] = _SHAPES[0]
+
+    def arguments(self) -> list[Any]:
+        types = (*self.types, samples.default_result(*self.types))
+        x, weight, out = samples.layer(self.shape, samples.read_layout(self.layout), types, "meta")
+        return [x, weight, out[0] if self.bias else None]
+
+    def call(self) -> None:
+        if isinstance(self.types[0], Format):  # activations are quantised on each call
+            samples.random(self.shape[0], self.shape[2], "T", self.types[0], "meta")
+        products.linear(*self.arguments(), **self.options)
+
+    def variants(self) -> Iterator["Product"]:
+        """In each configuration that the builder may choose."""
+        choices = explain(products.linear, *self.arguments(), arch=self.target, **self.options).choices
+        for config in dict.fromkeys(choice.config for choice in choices):
+            yield replace(self, options=self.options | config.options())
+
+
+@dataclass(frozen=True)
+class Attention(Job):
+    dtype: torch.dtype
+    head_size: int
+    lengths: tuple[int, int, int] = _LENGTHS[0]
+    group: int = 1  # query heads to a key head
+    trains: bool = False
+
+    def call(self) -> None:
+        batch, queries, keys = self.lengths
+        q, k, v = (
+            torch.empty(batch, *shape, self.head_size, dtype=self.dtype, device="meta").requires_grad_(
+                self.trains
+            )
+            for shape in ((queries, _KEY_HEADS * self.group), *[(keys, _KEY_HEADS)] * 2)
+        )
+        out = attention(q, k, v, **self.options)
+        if self.trains:
+            with torch.autograd.set_multithreading_enabled(False):
+                out.backward(torch.empty_like(out))
+
+
+def _backends(target: Target) -> tuple[str | None, ...]:
+    """On Blackwell the portable kernels serve until a check has passed."""
+    return (None, "portable") if target.has("tcgen05") else (None,)
+
+
+def product_jobs(
+    target: Target, types: tuple[samples.Type, samples.Type], layouts: Sequence[str], precision: str | None
+) -> Iterator[Job]:
+    """For aligned operands, with a bias and without. Quantised and sparse ones are contiguous in K."""
+    layouts = layouts if all(isinstance(each, torch.dtype) for each in types) else ("TN",)
+    for layout, bias, shape, backend in product(layouts, (False, True), _SHAPES, _backends(target)):
+        options = {"precision": precision, "backend": backend}
+        yield from Product(target, types, layout, bias, shape, options=options).variants()
+
+
+def attention_jobs(
+    target: Target, dtype: torch.dtype, head_size: int, groups: Sequence[int]
+) -> Iterator[Job]:
+    """Causal or not, for inference and for training."""
+    for lengths, group, causal, backend in product(_LENGTHS, groups, (False, True), _backends(target)):
+        for trains in (False, True) if lengths[1] > 1 else (False,):
+            options = {"causal": causal, "backend": backend}
+            yield Attention(target, dtype, head_size, lengths, group, trains, options=options)
+
+
+def distinct(jobs: Iterable[Job]) -> list[Job]:
+    """Those that need a kernel which no earlier one does."""
+    seen: set[str] = set()
+    found = []
+    for job in jobs:
+        if new := set(map(cache.key, job.launches())) - seen:
+            seen |= new
+            found.append(job)
+    return found
