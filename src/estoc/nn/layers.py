@@ -10,7 +10,7 @@ from estoc.formats import catalog
 from estoc.formats.quantize import quantize
 from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
-from estoc.ops import gradients, packed, products, traced
+from estoc.ops import gradients, products, traced
 from estoc.ops.packed import Packed
 
 
@@ -109,12 +109,12 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Packed, options: dict[str, Any]) -> Tensor:
-        parts, ctx.spelling = traced.taken_apart(weight)
+        parts, spelling = traced.taken_apart(weight)
         ctx.save_for_backward(*parts)
-        ctx.k, ctx.options = x.shape[-1], options
+        ctx.k, ctx.recipe = weight.shape[1], traced.literal(spelling, options)
         return x.new_zeros(()).expand(*x.shape[:-1], weight.shape[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        weight = packed.assemble(ctx.spelling, ctx.k, ctx.saved_tensors)
-        return traced.through_weight(grad, weight, grad.dtype, 1, ctx.options), None, None
+        parts = list(ctx.saved_tensors)
+        return torch.ops.estoc.through_weight(grad, parts, ctx.k, grad.dtype, 1, ctx.recipe), None, None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from estoc.fmha.request import Operands, Results, Settings, needs_lse_rest
 from estoc.ops import attention_call as call
+from estoc.ops import attention_checks as checks
 from estoc.ops import traced
 from estoc.ops.attention_torch import wide_type
 
@@ -27,7 +28,7 @@ def _spelled(settings: Settings) -> tuple[Any, ...]:
     left, right = (None, None) if settings.window is None else settings.window
     rest["causal"] = bool(settings.causal)
     numbers = (settings.scale, settings.softcap, settings.dropout, left, right)
-    return *numbers, settings.out_dtype, traced.literal(rest)
+    return *numbers, settings.out_dtype, traced.literal(traced.fixed(rest))
 
 
 def _read(arguments: tuple[Any, ...]) -> tuple[Operands, Settings]:
@@ -90,7 +91,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     out, lse, rest, *tensors = ctx.saved_tensors
     operands, settings = _read((*tensors, *ctx.settings))
-    results = Results(out, lse, rest if needs_lse_rest(operands.additive, operands.q.dtype) else None)
+    results = Results(out, lse, rest)
     grad = torch.zeros_like(out) if grad is None else grad
     found = backward(operands, settings, results, grad, grad_lse, ctx.needs_input_grad[3])
     return *found, *[None] * (_COUNT + len(ctx.settings) - len(found))
@@ -115,6 +116,12 @@ def _backward(
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
     operands, settings = _read(arguments)
+    if rest is None:  # a caller's own tensors, which could not be checked while they were traced
+        checks.check(operands, settings)
+        checks.check_saved(operands, settings, grad=grad, out=out, lse=lse, grad_lse=grad_lse)
+        checks.check_indices(operands)
+    elif not needs_lse_rest(operands.additive, operands.q.dtype):
+        rest = None
     found = call.backward(operands, settings, Results(out, lse, rest), grad, grad_lse, bias)
     blanks = _blank_gradients(operands, bias, "meta")
     return tuple(

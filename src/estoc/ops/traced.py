@@ -5,6 +5,7 @@ An operand crosses the boundary as the list of its parts. The recipe, a Python l
 
 import ast
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def product(
     options: dict[str, Any],
 ) -> Tensor:
     (a, a_spelling), (b, b_spelling) = taken_apart(inputs[0]), taken_apart(inputs[1])
-    recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, options)
+    recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, fixed(options))
     depths = [side.shape[-1] if type(side) in PACKINGS else 0 for side in inputs[:2]]
     dtype = out_dtype if out is None or out_dtype else out.dtype
     result = torch.ops.estoc.product(a, b, list(inputs[2:]), depths, floats[0], floats[-1], dtype, recipe)
@@ -44,6 +45,15 @@ def taken_apart(operand: Any) -> tuple[list[Tensor], str]:
         return [operand], ""
     packing = PACKINGS[type(operand)]
     return list(packing.parts(operand)), packing.spelling(operand)
+
+
+def fixed(value: Any) -> Any:
+    """Dynamo may have made a symbol of an integer. This has it compile for the value instead."""
+    if isinstance(value, dict):
+        return {name: fixed(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(fixed(each) for each in value)
+    return operator.index(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def literal(*items: Any) -> str:
@@ -122,8 +132,8 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         wanted = (needs_a[0], needs_b[0])
         grad_a, grad_b = gradients.of_operands(product, form, a, b, grad, ctx.alpha, wanted, options)
     elif needs_a[0]:
-        weight = packed.assemble(spellings[1], ctx.depths[1], saved)
-        grad_a = through_weight(grad, weight, ctx.dtype, ctx.alpha, options)
+        recipe = literal(spellings[1], options)
+        grad_a = torch.ops.estoc.through_weight(grad, saved, ctx.depths[1], ctx.dtype, ctx.alpha, recipe)
     addends = gradients.of_addends(grad, ctx.addend_shapes, [ctx.beta] * len(needs), needs)
     sides = [grad_a, *[None] * (first - 1)], [grad_b, *[None] * (second - 1)]
     return *sides, addends, *[None] * 5
@@ -132,20 +142,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 _product.register_autograd(_differentiate, setup_context=_remember)
 
 
-def through_weight(
-    grad: Tensor, weight: Any, dtype: torch.dtype, alpha: float, options: dict[str, Any]
-) -> Tensor:
-    """One operator, so that the compiler cannot keep the dense weight from one pass to the next."""
-    parts, spelling = taken_apart(weight)
-    return torch.ops.estoc.through_weight(
-        grad, parts, weight.shape[-1], dtype, alpha, literal(spelling, options)
-    )
-
-
 @torch.library.custom_op("estoc::through_weight", mutates_args=())
 def _through_weight(
     grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str
 ) -> Tensor:
+    """One operator, so that the compiler cannot keep the dense weight from one pass to the next."""
     spelling, options = ast.literal_eval(recipe)
     return gradients.through_weight(
         call.run, grad, packed.assemble(spelling, k, weight), dtype, alpha, options
