@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from estoc.fmha.request import Operands, Results, Settings, needs_lse_rest
+from estoc.fmha.request import Gradients, Operands, Results, Settings, needs_lse_rest
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
 from estoc.ops import traced
@@ -50,14 +50,11 @@ def backward(
     grad: Tensor,
     grad_lse: Tensor | None,
     bias: bool,
-) -> list[Tensor | None]:
+) -> Gradients:
     """As `attention_call.backward`."""
     found = torch.ops.estoc.attention_backward(*results, grad, grad_lse, bias, *operands, *_spelled(settings))
-    return [each if wanted else None for each, wanted in zip(found, _wanted(operands, bias), strict=True)]
-
-
-def _wanted(operands: Operands, bias: bool) -> tuple[bool, ...]:
-    return True, True, True, bias, operands.sinks is not None
+    q, k, v, *others = found
+    return Gradients(q, k, v, others[0] if bias else None, None if operands.sinks is None else others[1])
 
 
 @torch.library.custom_op(
@@ -151,5 +148,7 @@ def _blank_gradients(operands: Any, bias: bool, device: Any) -> tuple[Tensor, ..
     """Each is laid out as its operand is. One that is not wanted is empty."""
     return tuple(
         torch.empty_like(like, device=device) if wanted else operands.q.new_empty(0, device=device)
-        for like, wanted in zip(operands[:_DIFFERENTIABLE], _wanted(operands, bias), strict=True)
+        for like, wanted in zip(
+            operands[:_DIFFERENTIABLE], (True, True, True, bias, operands.sinks is not None), strict=True
+        )
     )
