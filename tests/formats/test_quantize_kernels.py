@@ -60,7 +60,7 @@ def test_whole_vectors(site, format):
         check((hard_values(2, 131, 144) * size).to(site.device, BF16), format)
     for bad in (torch.nan, -torch.nan, torch.inf, -torch.inf):
         values = hard_values(9, 144)
-        values[1, 3] = bad
+        values[1, 3] = values[4, 140] = bad
         check(values.to(site.device, BF16), format)
 
 
@@ -89,11 +89,13 @@ def test_quotients_on_and_beside_every_tie(site, format):
     check(near.to(site.device), format)
 
 
-@pytest.mark.parametrize("k", [1040, 14336, 70000])
-def test_long_rows(hopper, k):
+@pytest.mark.parametrize(
+    ("k", "dtype"), [(1040, F16), (14336, BF16), (28672, F32), (70000, BF16), (40001, F16)]
+)
+def test_long_rows(hopper, k, dtype):
     values = torch.randn(3, k)
     values[0, -1], values[1, 0] = 9, -11
-    check(values.to(hopper.device, BF16), find("fp8_row"))
+    check(values.to(hopper.device, dtype), find("fp8_row"))
 
 
 @pytest.mark.parametrize("name", ["fp8_row e5m2", "mxfp8", "mxfp6 e3m2", "mxfp4", "nvfp4"])

@@ -155,16 +155,21 @@ def decode_scales(stored: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def divide(tile: tl.tensor, divisors: tl.tensor, power_of_two: tl.constexpr = 1.0) -> tl.tensor:
-    """IEEE quotients, times `power_of_two`, by one positive divisor for each run of the last axis.
-
-    The quotients must lie well inside float32's range. Those that underflow keep only their sign.
-    """
-    # With a correctly rounded reciprocal, one step on the exact remainder rounds correctly. The lift keeps
-    # both in range, and the signs are arranged so that a negative zero stays one.
-    lift = tl.where(divisors < 2.0**-40, 2.0**64, 1.0)
+def ready_to_divide(divisors: tl.tensor, power_of_two: tl.constexpr = 1.0) -> tl.tuple:
+    """For `divide`, from one positive divisor for each run of a tile's last axis."""
+    lift = tl.where(divisors < 2.0**-40, 2.0**64, 1.0)  # keeps the reciprocal and the remainder in range
     lifted = divisors * lift
-    inverse = tl.div_rn(-1.0, lifted)[:, :, None]
-    negated = tile * (-power_of_two * lift)[:, :, None]
+    return (-power_of_two * lift)[:, :, None], lifted[:, :, None], tl.div_rn(-1.0, lifted)[:, :, None]
+
+
+@triton.jit
+def divide(tile: tl.tensor, ready: tl.tuple) -> tl.tensor:
+    """IEEE quotients, times the power of two. They must not be near overflow, and tiny ones keep only a sign.
+
+    With a correctly rounded reciprocal, one step on the exact remainder rounds correctly. The signs are
+    arranged so that a negative zero stays one.
+    """
+    factor, divisors, inverse = ready
+    negated = tile * factor
     guess = negated * inverse
-    return tl.fma(tl.fma(guess, lifted[:, :, None], negated), inverse, guess)
+    return tl.fma(tl.fma(guess, divisors, negated), inverse, guess)

@@ -86,7 +86,7 @@ def dequantize_tiles(data: Rows, result: Rows, scales: Scales, coding: codes.Cod
         if not scales.divides:
             values *= overall[:, :, None]
         elif gl.min(gl.min(((overall > 2.0**-100) & (overall < 2.0**100)).to(gl.int32), 1), 0) == 1:
-            values = codes.divide(values, overall)
+            values = codes.divide(values, codes.ready_to_divide(overall))
         else:
             values = gl.div_rn(values, overall[:, :, None])
     dtype: gl.constexpr = result.base.dtype.element_ty

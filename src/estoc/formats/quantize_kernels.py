@@ -22,7 +22,14 @@ from estoc.runtime.launch import Int, Launch, Pointer
 
 _LONGEST_HELD = 32768  # elements of a row that one block keeps in registers
 _PEAK_WORK, _PEAK_BLOCKS = Work(8, 8, 8), 4  # the latter for each SM
+_TYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.float32: gl.float32}
 _INFINITY = gl.constexpr(0x7F800000)
+
+
+class Source(NamedTuple):
+    rows: Rows
+    dtype: Any
+    paired: Any  # held as words of two elements until they are divided, which halves their registers
 
 
 class Scales(NamedTuple):
@@ -38,13 +45,14 @@ class Scales(NamedTuple):
     long: Any  # a row that is read twice
 
 
-def _work(format: Format, k: int) -> Work:
+def _work(format: Format, k: int, dtype: torch.dtype) -> Work:
+    """Chosen on an H100. A piece of 16 shares the cost of a scale, and packs into whole words."""
     if format.block[0] > 1:
         return Work(8, 8, 8)
     if format.block == (1, 0):
         length = min(_LONGEST_HELD, max(4096, 1 << (k - 1).bit_length()))
-        warps = max(4, length // 2048)
-        return Work(16, length // (512 * warps), warps)
+        warps = min(16, length // 512) if dtype.itemsize == 4 else max(4, length // 2048)
+        return Work(8, length // (256 * warps), warps)
     return Work(16, 1, 8)
 
 
@@ -53,13 +61,16 @@ def launches(
 ) -> list[Launch]:
     """For a source of `shape` whose rows lie `stride` apart."""
     target, count, k, bits = machine.target, math.prod(shape[:-1]), shape[-1], format.element.bits
-    work, (block_rows, width) = _work(format, k), format.block
+    work, (block_rows, width) = _work(format, k, dtype), format.block
     whole = aligned and k % 16 == 0 and stride * dtype.itemsize % 16 == 0
     if not width:
         width = min(work.elements, max(256, 1 << (k - 1).bit_length())) if block_rows else work.piece
     long, down = format.block == (1, 0) and k > width, -(-shape[-2] // 128)
     walk = pieces.walk(count, k, width, work, whole, target, long=long)
-    source = pieces.rows(0, dtype, stride, 16 // dtype.itemsize if whole else 1)
+    paired = whole and dtype.itemsize == 2 and work.pieces_per_thread > 1
+    unit = torch.int32 if paired else dtype
+    step = stride * dtype.itemsize // unit.itemsize
+    source = Source(pieces.rows(0, unit, step, 16 // unit.itemsize if whole else 1), _TYPES[dtype], paired)
     if not whole:
         data = pieces.rows(1, torch.uint8, format.element.row_bytes(k), 1)
     elif bits == 6:
@@ -94,15 +105,15 @@ def launches(
 
 @gluon.jit
 def find_overall_scale(
-    source: Rows, overall: gl.tensor, counters: gl.tensor, walk: Walk, largest: gl.constexpr
+    source: Source, overall: gl.tensor, counters: gl.tensor, walk: Walk, largest: gl.constexpr
 ) -> None:
     """The blocks pool their peaks in a counter. The last to arrive makes the scale and clears up."""
     pieces.begin(walk)
-    peaks = _peaks(_load(walk, source, pieces.place(walk, gl.program_id(0))))
+    peaks = _peaks(walk, source, _load(walk, source, pieces.place(walk, gl.program_id(0))))
     for tile in range(
         gl.program_id(0) + gl.num_programs(0), gl.cdiv(walk.count, walk.lines), gl.num_programs(0)
     ):
-        peaks = _larger(peaks, _peaks(_load(walk, source, pieces.place(walk, tile))))
+        peaks = _larger(peaks, _peaks(walk, source, _load(walk, source, pieces.place(walk, tile))))
     # As integers, sizes keep their order and NaN is the greatest.
     gl.atomic_max(counters, _peak_of_all(peaks).to(gl.int32, bitcast=True) & 0x7FFFFFFF, sem="relaxed")
     if gl.atomic_add(counters + 1, 1, sem="acq_rel") == gl.num_programs(0) - 1:
@@ -112,17 +123,19 @@ def find_overall_scale(
 
 
 @gluon.jit
-def quantize_tiles(source: Rows, data: Rows, scales: Scales, coding: codes.Coding, walk: Walk) -> None:
+def quantize_tiles(source: Source, data: Rows, scales: Scales, coding: codes.Coding, walk: Walk) -> None:
     pieces.begin(walk)
     # A second reading starts with what the first left in the L2.
     tile = gl.num_programs(0) - 1 - gl.program_id(0) if scales.has_overall else gl.program_id(0)
     at = _square(walk, scales, tile) if scales.square else pieces.place(walk, tile)
     values = _load(walk, source, at)
-    peaks = _peaks(values)
+    peaks = _peaks(walk, source, values)
     width: gl.constexpr = walk.pieces * walk.piece
     if scales.long:
         for left in range(width, walk.k, width):
-            peaks = _larger(peaks, _peaks(_load(walk, source, Place(at.row, at.col + left, at.inside))))
+            peaks = _larger(
+                peaks, _peaks(walk, source, _load(walk, source, Place(at.row, at.col + left, at.inside)))
+            )
 
     lines, _ = pieces.indices(walk)
     if scales.square:
@@ -138,9 +151,10 @@ def quantize_tiles(source: Rows, data: Rows, scales: Scales, coding: codes.Codin
     if scales.long:
         for left in range(0, walk.k, width):
             further = Place(at.row, at.col + left, at.inside)
-            _store(walk, data, further, _load(walk, source, further), divisors, scales.top_power > 0, coding)
+            quads = _quads(walk, source, _load(walk, source, further), divisors, scales, coding)
+            _store(walk, data, further, quads, coding)
     else:
-        _store(walk, data, at, values, divisors, scales.top_power > 0, coding)
+        _store(walk, data, at, _quads(walk, source, values, divisors, scales, coding), coding)
 
 
 @gluon.jit
@@ -155,10 +169,22 @@ def _square(walk: Walk, scales: Scales, tile: gl.tensor) -> Place:
 
 
 @gluon.jit
-def _load(walk: Walk, source: Rows, at: Place) -> gl.tensor:
-    bits: gl.constexpr = source.base.dtype.element_ty.primitive_bitwidth
-    pointers, inside = pieces.locate(walk, source, at, walk.piece, bits)
+def _load(walk: Walk, source: Source, at: Place) -> gl.tensor:
+    count: gl.constexpr = walk.piece // (1 + source.paired)
+    pointers, inside = pieces.locate(walk, source.rows, at, count, source.dtype.primitive_bitwidth)
     return gl.load(pointers, inside, 0)
+
+
+@gluon.jit
+def _floats(walk: Walk, source: Source, loaded: gl.tensor) -> gl.tensor:
+    values = loaded
+    if source.paired and source.dtype == gl.bfloat16:  # ptxas would take 16-bit halves apart far too early
+        pairs = gl.join(loaded << 16, loaded & -0x10000).to(gl.float32, bitcast=True)
+        values = gl.reshape(pairs, [walk.lines, walk.pieces, walk.piece])
+    elif source.paired:
+        values = codes.unpack(loaded, 16, 2).to(gl.int16).to(gl.float16, bitcast=True)
+    layout: gl.constexpr = pieces.layout(walk.pieces, walk.warps, walk.piece)
+    return gl.convert_layout(values, layout, assert_trivial=True).to(gl.float32)
 
 
 @gluon.jit
@@ -167,12 +193,15 @@ def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _peaks(values: gl.tensor) -> gl.tensor:
-    if values.dtype == gl.float32:
-        return gl.reduce(gl.abs(values), 2, _larger)
-    else:  # as integers, so that the values stay packed in their registers until they are divided
-        sizes = values.to(gl.int16, bitcast=True) & 0x7FFF
-        return gl.reduce(sizes, 2, _larger).to(values.dtype, bitcast=True).to(gl.float32)
+def _peaks(walk: Walk, source: Source, loaded: gl.tensor) -> gl.tensor:
+    if source.paired:  # each shift drops a sign, and leaves that element's size on top
+        words = loaded.to(gl.uint32, bitcast=True)
+        sizes = gl.reduce(gl.maximum(words << 1, words << 17), 2, _larger) >> 17
+        flat: gl.constexpr = gl.SliceLayout(2, pieces.layout(walk.pieces, walk.warps, walk.piece))
+        sizes = gl.convert_layout(sizes, flat, assert_trivial=True)
+        return sizes.to(gl.int16).to(source.dtype, bitcast=True).to(gl.float32)
+    else:
+        return gl.reduce(gl.abs(loaded.to(gl.float32)), 2, _larger)
 
 
 @gluon.jit
@@ -213,14 +242,18 @@ def _scales(peaks: gl.tensor, scales: Scales, largest: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def _divide(
-    values: gl.tensor, divisors: gl.tensor, powers_of_two: gl.constexpr, shrink: gl.constexpr
+def _quads(
+    walk: Walk, source: Source, loaded: gl.tensor, divisors: gl.tensor, scales: Scales, coding: codes.Coding
 ) -> gl.tensor:
-    if powers_of_two:  # 2^-127 has an exponent field of zero too
-        inverse = (254 - (divisors.to(gl.int32, bitcast=True) >> 23)) << 23
-        return values * (inverse.to(gl.float32, bitcast=True) * shrink)[:, :, None]
+    if scales.top_power > 0:  # powers of two, of which 2^-127 has an exponent field of zero
+        inverse = ((254 - (divisors.to(gl.int32, bitcast=True) >> 23)) << 23).to(gl.float32, bitcast=True)
+        quotients = _floats(walk, source, loaded) * (inverse * coding.shrink)[:, :, None]
     else:
-        return codes.divide(values, divisors, shrink)
+        ready = codes.ready_to_divide(divisors, coding.shrink)
+        quotients = codes.divide(_floats(walk, source, loaded), ready)
+    layout: gl.constexpr = pieces.layout(walk.pieces, walk.warps, walk.piece // 4)
+    quads = gl.convert_layout(codes.encode_four(_fours(quotients), coding), layout, assert_trivial=True)
+    return gl.where(pieces.spread(walk, _is_finite(divisors), walk.piece // 4), quads, 0)
 
 
 @gluon.jit
@@ -233,21 +266,8 @@ def _fours(tile: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _store(
-    walk: Walk,
-    data: Rows,
-    at: Place,
-    values: gl.tensor,
-    divisors: gl.tensor,
-    powers_of_two: gl.constexpr,
-    coding: codes.Coding,
-) -> None:
+def _store(walk: Walk, data: Rows, at: Place, quads: gl.tensor, coding: codes.Coding) -> None:
     count: gl.constexpr = walk.piece // 4
-    quads = codes.encode_four(
-        _fours(_divide(values.to(gl.float32), divisors, powers_of_two, coding.shrink)), coding
-    )
-    quads = gl.convert_layout(quads, pieces.layout(walk.pieces, walk.warps, count), assert_trivial=True)
-    quads = gl.where(pieces.spread(walk, _is_finite(divisors), count), quads, 0)
     if not walk.whole:
         for byte in gl.static_range(coding.bits // 2):
             pointers, inside = pieces.locate(walk, data, at, count, coding.bits, byte)

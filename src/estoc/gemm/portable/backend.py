@@ -127,10 +127,9 @@ class PortableNarrow(Portable):
         return super().broken_rule(config, problem, target)
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
-        room = shared_bytes - narrow.decoded_bytes(config, problem)
-        if shared_bytes < _ASYNCHRONOUS_MMA_BYTES and problem.kind == "narrow":
-            room += config.stage_bytes(problem)
-        return super().most_stages(config, problem, room)
+        room = shared_bytes - _BOOKKEEPING_BYTES - narrow.decoded_bytes(config, problem)
+        in_registers = shared_bytes < _ASYNCHRONOUS_MMA_BYTES and problem.kind == "narrow"
+        return room // (config.stage_bytes(problem) + narrow.scale_bytes(config, problem)) + in_registers
 
     def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
         return narrow.mainloop(config, problem, target)

@@ -9,6 +9,7 @@ from estoc.arch import Target, triton_version
 from estoc.formats.catalog import E8M0
 from estoc.gemm import encoded, strided
 from estoc.gemm.config import Config
+from estoc.gemm.partition import cdiv
 from estoc.gemm.portable import decoding
 from estoc.gemm.portable.kernel import Mainloop
 from estoc.gemm.problem import Matrix, Problem
@@ -43,6 +44,15 @@ def decoded_bytes(config: Config, problem: Problem) -> int:
     m, n, k = config.tile
     return (
         n * problem.a.line_bytes(k) if problem.kind == "weight_only" else 2 * (m + n) * min(k, _DECODED_DEPTH)
+    )
+
+
+def scale_bytes(config: Config, problem: Problem) -> int:
+    """Of one stage."""
+    return sum(
+        rows * cdiv(config.tile[2], side.encoding.format.block[1]) * side.encoding.scales.dtype.itemsize
+        for rows, side in zip(config.tile, (problem.a, problem.b), strict=False)
+        if side.encoding
     )
 
 
