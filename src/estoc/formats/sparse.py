@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from estoc.errors import ArgumentError
+from estoc.formats import traced
 from estoc.formats.quantized import Quantized
 
 GROUPS = 16  # in a word of metadata
@@ -65,7 +66,7 @@ class Sparse:
 
     def __post_init__(self) -> None:
         shape = tuple(self.shape)
-        if len(shape) < 2 or min(shape) < 0:
+        if len(shape) < 2 or any(size < 0 for size in shape):
             raise ArgumentError(f"a sparse tensor has at least 2 sizes, none negative, not {shape}")
         if not isinstance(self.values, Tensor) or self.values.dtype not in _TYPES:
             found = self.values.dtype if isinstance(self.values, Tensor) else repr(self.values)
@@ -86,7 +87,7 @@ class Sparse:
             raise ArgumentError(f"sparse {tuple(self.shape)} needs {name} of {wanted}, not {found}")
         if part.device != self.device:
             raise ArgumentError(f"{name} is on {part.device}, but values is on {self.device}")
-        if part.requires_grad or part.is_neg() or not part.is_contiguous():
+        if part.requires_grad or traced.is_neg(part) or not part.is_contiguous():
             remedy = f"pass {name}.detach().resolve_neg().contiguous()"
             raise ArgumentError(f"{name} requires grad, has a lazy sign or is not contiguous; {remedy}")
 

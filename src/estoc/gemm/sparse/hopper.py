@@ -19,7 +19,6 @@ _LARGE = ((256, 192, 128), (256, 128, 128), (128, 128, 256))
 _LARGE_PROMOTED = ((128, 192, 128), (128, 128, 256))
 _SMALL = ((128, 64, 256), (64, 64, 256), (64, 32, 256), (64, 16, 256))
 _PROMOTION = 256  # of K: as many terms as a dense FP8 product leaves in the tensor cores
-OVERLAP = True
 
 
 def _promotes(problem: Problem) -> bool:
@@ -79,5 +78,4 @@ class HopperSparse(backend.Hopper):
         tile = Tile(*types, geometry.rows(config), n, k * problem.a.dtype.itemsize)  # type: ignore[call-arg]
         if _promotes(problem):
             return hopper_step.multiply_promoting, hopper_step.Format(tile, _PROMOTION // k)
-        overlap = OVERLAP and geometry.rows(config) == 128
-        return hopper_step.multiply_halves if overlap else hopper_step.multiply, hopper_step.Format(tile, 0)
+        return hopper_step.multiply, hopper_step.Format(tile, 0)

@@ -87,32 +87,6 @@ def multiply(
 
 
 @gluon.jit
-def multiply_halves(
-    mainloop: rings.Mainloop,
-    ring: rings.Ring,
-    work: scheduler.Work,
-    first: gl.tensor,
-    consumer: gl.constexpr,
-    chunk_cols: gl.constexpr,
-) -> gl.tuple:
-    """For 128 rows. One half's MMAs are in flight while the other's are made ready."""
-    addresses, always = _addresses(mainloop, ring), True
-    upper, lower = _zeros(mainloop, chunk_cols)
-    end = first + (work.k_end - work.k_begin)
-    for step in range(first, end):
-        stage = rings.wait(ring, step)
-        upper = _start(mainloop, addresses, stage, consumer, 0, upper, always)
-        lower = sparse_wgmma.wait(1, lower)
-        lower = _start(mainloop, addresses, stage, consumer, 1, lower, always)
-        rings.release(mainloop, ring, step - 1, step > first)
-        upper = sparse_wgmma.wait(1, upper)
-    rings.pass_turn(mainloop, ring, consumer)
-    lower = sparse_wgmma.wait(0, lower)
-    rings.release(mainloop, ring, end - 1)
-    return _stacked((upper, lower))
-
-
-@gluon.jit
 def multiply_promoting(
     mainloop: rings.Mainloop,
     ring: rings.Ring,

@@ -106,9 +106,7 @@ def _fetch(
     for word in gl.static_range(words):
         block = strided.Block(work.batch, k * words + word, 2 * work.row, k * 0, across)
         pointers, inside = strided.locate(mainloop.metadata, block)
-        async_copy.async_copy_global_to_shared(
-            ring.metadata.index(stage * words + word), pointers, inside & wanted
-        )
+        sparse_mma.start_copy(ring.metadata.index(stage * words + word), pointers, inside & wanted)
     async_copy.commit_group()
 
 
@@ -123,4 +121,4 @@ def _fetch_lines(
 ) -> None:
     rows, cols = tiles.indices(buffer.shape[0], buffer.shape[1], tiles.coalesced(buffer.shape, 1, 4, 4))
     pointers, inside = strided.locate(matrix, strided.Block(batch, top, k * buffer.shape[1], rows, cols))
-    async_copy.async_copy_global_to_shared(buffer, pointers, inside & wanted)
+    sparse_mma.start_copy(buffer, pointers, inside & wanted)

@@ -5,7 +5,7 @@ from estoc.gemm.options import Options
 from estoc.gemm.problem import Precision, Problem
 
 _SHORTEST_K = 64  # a shorter chain of FMAs rounds less than the tensor cores do, and is bound by memory
-_FEWEST_TERMS = 1 << 24  # in all; fewer do not pay for a second launch
+_FEWEST_TERMS = 1 << 20  # in all; fewer do not pay for a second launch
 
 
 def precisions(problem: Problem, machine: Machine, options: Options) -> tuple[Precision | None, ...]:

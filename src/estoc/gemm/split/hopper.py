@@ -18,14 +18,12 @@ from estoc.gemm.reading import Reading
 from estoc.gemm.split import cut, pieces, repair
 
 _TILES = ((128, 128, 32), (128, 64, 32), (128, 32, 32), (128, 16, 32), (64, 32, 32))
-_CARRY_FROM = 2048  # a shorter K loses too little to rounding to pay for carrying it
-CARRY = None
+_PARKING = gl.constexpr(512)  # of K
 
 
 class Format(NamedTuple):
     repair: repair.Repair
     products: Any
-    carries: Any
 
 
 class HopperSplit(backend.Hopper):
@@ -82,10 +80,7 @@ class HopperSplit(backend.Hopper):
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         products = pieces.products(problem.precision, config.swap)
-        carries = problem.k >= _CARRY_FROM and problem.precision != "bf16x3"
-        return multiply, Format(
-            repair.argument(problem, config.tile[2]), products, carries if CARRY is None else CARRY
-        )
+        return multiply, Format(repair.argument(problem, config.tile[2]), products)
 
 
 @gluon.jit
@@ -97,28 +92,50 @@ def multiply(
     consumer: gl.constexpr,
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
-    """While one consumer's MMAs run, the other adds up its last step and cuts its next."""
-    layout: gl.constexpr = tiles.wgmma_operand(mainloop.cols)
-    total = tiles.wgmma_zeros(mainloop.rows, mainloop.cols)
-    part = total
-    for step in range(first, first + (work.k_end - work.k_begin)):
+    """The tensor cores truncate their sums, so they hold only one step's, and registers hold the total."""
+    half: gl.constexpr = mainloop.cols // 2
+    layout: gl.constexpr = tiles.wgmma_sums(half)
+    part = tiles.wgmma_zeros(mainloop.rows, mainloop.cols)
+    left, right = tiles.column_chunks(part, half, layout)
+    parked = left.to(gl.int32)
+    for k in range(work.k_begin, work.k_end):
+        step = first + (k - work.k_begin)
         stage = rings.wait(ring, step)
-        a = pieces.split(rings.a_tile(mainloop, ring, 0, stage, consumer).load(layout), len(mainloop.b))
+        values = rings.a_tile(mainloop, ring, 0, stage, consumer).load(tiles.wgmma_operand(mainloop.cols))
+        a = pieces.split(values, len(mainloop.b))
         issued = hopper.warpgroup_mma_init(part)
         for index in gl.static_range(len(mainloop.format.products)):
+            b = rings.b_tile(mainloop, ring, mainloop.format.products[index][1], stage)
             issued = hopper.warpgroup_mma(
-                a[mainloop.format.products[index][0]],
-                rings.b_tile(mainloop, ring, mainloop.format.products[index][1], stage),
-                issued,
-                use_acc=index > 0 or mainloop.format.carries,
-                is_async=True,
+                a[mainloop.format.products[index][0]], b, issued, use_acc=index > 0, is_async=True
             )
         part = hopper.warpgroup_mma_wait(0, (issued,) + a)[0]
         rings.release(mainloop, ring, step)
-        if mainloop.format.carries:
-            total, part = pieces.promote(total, part)
-        else:
-            total += part
+        parts = tiles.column_chunks(part, half, layout)
+        left, right = left + parts[0], right + parts[1]
+        if (k + 1) & (_PARKING // mainloop.tile_k - 1) == 0:
+            left, right, parked = _park(left, right, parked)
+    high = _unpark(parked)
+    total = tiles.side_by_side((left + high[0], right + high[1]), tiles.wgmma_sums(mainloop.cols))
     chunks = tiles.column_chunks(total, chunk_cols, tiles.wgmma_sums(chunk_cols))
     rows, cols = tiles.indices(mainloop.rows, chunk_cols, tiles.wgmma_sums(chunk_cols))
     return repair.finish(mainloop.format.repair, work, chunks, rows, cols)
+
+
+@gluon.jit
+def _park(left: gl.tensor, right: gl.tensor, parked: gl.tensor) -> gl.tuple:
+    """Move the leading 8 bits of two totals into one register.
+
+    What stays is small, so adding to it rounds little, however long K is. Carrying the remainder of each
+    step, as `pieces.promote` does, costs a fifth of the speed here.
+    """
+    old = _unpark(parked)
+    upper = (left + old[0]).to(gl.uint32, bitcast=True) & 0xFFFF0000
+    parked = (upper | ((right + old[1]).to(gl.uint32, bitcast=True) >> 16)).to(gl.int32)
+    new = _unpark(parked)
+    return old[0] - new[0] + left, old[1] - new[1] + right, parked
+
+
+@gluon.jit
+def _unpark(parked: gl.tensor) -> gl.tuple:
+    return (parked & -0x10000).to(gl.float32, bitcast=True), (parked << 16).to(gl.float32, bitcast=True)
