@@ -15,9 +15,11 @@ from estoc.gemm.reading import Reading
 from estoc.gemm.sparse import hopper_step, operands
 
 # Rows of the weight, rows of x, and the bytes of x's lines in one step.
-_LARGE = ((256, 192, 128), (256, 128, 128), (128, 128, 256))
+_LARGE = ((256, 192, 128), (128, 256, 128), (128, 128, 256))
 _LARGE_PROMOTED = ((128, 192, 128), (128, 128, 256))
-_SMALL = ((128, 64, 256), (64, 64, 256), (64, 32, 256), (64, 16, 256))
+_SMALL = ((64, 128, 256), (64, 96, 128), (128, 64, 256), (64, 64, 256), (64, 32, 256), (64, 16, 256))
+_DEEP = ((64, 32, 512), (64, 16, 512))  # longer runs from memory, for a weight that takes long to read
+_DEEP_FROM = 60_000_000  # bytes
 _PROMOTION = 256  # of K: as many terms as a dense FP8 product leaves in the tensor cores
 
 
@@ -37,7 +39,12 @@ class HopperSparse(backend.Hopper):
     def tiles(self, problem: Problem) -> tuple[backend.Entry, ...]:
         shapes = (_LARGE_PROMOTED if _promotes(problem) else _LARGE) + _SMALL
         size = problem.a.dtype.itemsize
-        return tuple(((m, n, line // size), "swap light" if m == 64 else "swap") for m, n, line in shapes)
+        if size > 1 and problem.bytes_of(problem.b) >= _DEEP_FROM:
+            shapes = shapes[: -len(_DEEP)] + _DEEP
+        return tuple(
+            ((m, n, line // size), "swap light" if m == 64 and n <= 64 and line < 512 else "swap")
+            for m, n, line in shapes
+        )
 
     def tile_rule(self, config: Config, problem: Problem) -> str | None:
         (_, n, k), size = config.tile, problem.a.dtype.itemsize

@@ -4,7 +4,6 @@ from estoc.arch import Machine
 from estoc.gemm.options import Options
 from estoc.gemm.problem import Precision, Problem
 
-_SHORTEST_K = 64  # a shorter chain of FMAs rounds less than the tensor cores do, and is bound by memory
 _FEWEST_TERMS = 1 << 20  # in all; fewer do not pay for a second launch
 
 
@@ -15,5 +14,7 @@ def precisions(problem: Problem, machine: Machine, options: Options) -> tuple[Pr
     chip = machine.target.chip
     fma_tflops = chip.sms * (64 if chip.sm == 80 else 128) * 2 * 1.5e-3  # lanes, at about 1.5 GHz
     terms = problem.batches * problem.m * problem.n * problem.k
-    large = problem.k >= _SHORTEST_K and (options.batch_invariant or terms >= _FEWEST_TERMS)
+    # A shorter chain of FMAs rounds less than the tensor cores do. Ampere's keep a bit fewer, and round twice.
+    shortest = 16 if "tma" in chip.features else 128
+    large = problem.k >= shortest and (options.batch_invariant or terms >= _FEWEST_TERMS)
     return ("bf16x6", None) if large and chip.tflops / 6 > 1.5 * fma_tflops else (None, "bf16x6")

@@ -60,16 +60,12 @@ class HopperSplit(backend.Hopper):
         return (4 * m + 2 * pieces.count(problem.precision) * n) * k
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        load, count = (
-            estimate.load_of(config, problem, partition, machine),
-            len(pieces.products(problem.precision)),
-        )
-        m, n, k = config.tile
-        # A lone consumer cannot cut one step's operand under another's MMAs.
-        cutting = k / 64 * (5 if m == 64 else 0)
-        mmas = max(count * m * max(n, 32) * k / 64**3 + cutting, k / 64 * 7)
-        load = load._replace(mmas=mmas, narrow_mmas=0, l2_lines=1.25 * load.l2_lines, heavy=True)
-        return estimate.microseconds(load, estimate.RATES)
+        """Measured: cutting a step's operand and multiplying hardly overlap, whatever the clock does."""
+        load, (m, n, k) = estimate.load_of(config, problem, partition, machine), config.tile
+        products = len(pieces.products(problem.precision))
+        step = k / 32 * (0.17 + m / 64 * (0.08 + 0.00052 * products * n))
+        load = load._replace(mmas=step / estimate.RATES.mma, narrow_mmas=0, heavy=True)
+        return estimate.microseconds(load, estimate.RATES._replace(throttle=0))
 
     def feeds(
         self, config: Config, problem: Problem

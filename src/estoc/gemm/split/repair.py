@@ -63,15 +63,18 @@ def _by_fma(
     repair: Repair, work: scheduler.Work, left: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
     zeros = (rows * cols * 0).to(tl.float32)
-    end = tl.minimum(work.k_end * repair.tile_k, repair.k)
+    begin, end = work.k_begin * repair.tile_k, tl.minimum(work.k_end * repair.tile_k, repair.k)
+    a, in_a = strided.locate(repair.a, strided.Block(work.batch, work.row, begin, rows, begin * 0))
+    b, in_b = strided.locate(repair.b, strided.Block(work.batch, begin, left, begin * 0, cols))
     total = zeros
-    for start in range(work.k_begin * repair.tile_k, end, _RUN):
+    for start in range(begin, end, _RUN):
         part = zeros
         for k in range(start, tl.minimum(start + _RUN, end), _IN_FLIGHT):
             for ahead in tl.static_range(_IN_FLIGHT):
-                a = strided.load(repair.a, strided.Block(work.batch, work.row, k + ahead, rows, k * 0))
-                b = strided.load(repair.b, strided.Block(work.batch, k + ahead, left, k * 0, cols))
-                a, b = tl.broadcast(a, b)
-                part = tl.fma(a, b, part)
+                done, present = k + ahead - begin, k + ahead < end
+                column = tl.load(a + done * repair.a.col_stride, in_a & present, 0)
+                row = tl.load(b + done * repair.b.row_stride, in_b & present, 0)
+                column, row = tl.broadcast(column, row)
+                part = tl.fma(column, row, part)
         total += part
     return total
