@@ -34,35 +34,42 @@ def _descriptor(name: str, base: str, lines: int, line_bytes: int, top: int, off
 
 
 @gluon.constexpr_function
+def share(rows: int, line_bytes: int, half: int) -> tuple[int, range]:
+    """A stage is multiplied in halves: of its 128 rows, or else of its K. Their top row and instructions."""
+    count = line_bytes // 64
+    return (64 * half, range(count)) if rows > 64 else (0, range(half * count // 2, (half + 1) * count // 2))
+
+
+@gluon.constexpr_function
 def _text(
-    values: gl.dtype, dense: gl.dtype, rows: int, cols: int, line_bytes: int, top: int, pack: int
+    kept: gl.dtype, dense: gl.dtype, rows: int, cols: int, line_bytes: int, half: int, pack: int
 ) -> str:
     size, count = dense.primitive_bitwidth // 8, cols // 2
     a, b, metadata, keep = (f"${2 * count + pack * index}" for index in range(4))
+    top, instructions = share(rows, line_bytes, half)
     per_word = 1 if size == 1 else 2  # instructions, each of which hears half of the threads
     lines = [
-        "{ .reg .b32 low, a, b, code<16>; .reg .b16 upper, lower; .reg .b64 da, db; .reg .pred keep;",
+        "{ .reg .b32 low, a, b, code<8>; .reg .b16 upper, lower; .reg .b64 da, db; .reg .pred keep;",
         f"bfe.u32 a, {a}, 4, 14; bfe.u32 b, {b}, 4, 14; setp.ne.u32 keep, {keep}, 0;",
     ]
-    for word in range(line_bytes // 64 // per_word):
-        at = 8 * (word * rows + top)
+    for word in sorted({index // per_word for index in instructions}):
+        at = f"{metadata} + {8 * (word * rows + top)}"
         if size == 1:
-            lines.append(f"ld.shared.b32 code{word}, [{metadata} + {at}];")
+            lines.append(f"ld.shared.b32 code{word}, [{at}];")
         else:  # a thread speaks for 16 bits of two rows, 8 apart
-            lines.append(
-                f"ld.shared.b16 upper, [{metadata} + {at}]; ld.shared.b16 lower, [{metadata} + {at + 64}];"
-            )
+            lines.append(f"ld.shared.b16 upper, [{at}]; ld.shared.b16 lower, [{at} + 64];")
             lines.append(f"mov.b32 code{word}, {{upper, lower}};")
     lines.append("wgmma.fence.sync.aligned;")
     sums = ", ".join(f"${index}" for index in range(count))
-    types = f"{'s32' if dense.is_int() else 'f32'}.{_NAMES.value[values.name]}.{_NAMES.value[dense.name]}"
+    types = f"{'s32' if dense.is_int() else 'f32'}.{_NAMES.value[kept.name]}.{_NAMES.value[dense.name]}"
     signs = "" if dense.is_int() else ", 1, 1, 0, 0" if size == 2 else ", 1, 1"
-    for index in range(line_bytes // 64):
+    for index in instructions:
+        adds = "keep" if index == instructions[0] else 1
         lines += [
             _descriptor("da", "a", rows, line_bytes // 2, top, 32 * index),
             _descriptor("db", "b", cols, line_bytes, 0, 64 * index),
             f"wgmma.mma_async.sp.sync.aligned.m64n{cols}k{64 // size}.{types} {{{sums}}}, da, db, "
-            f"code{index // per_word}, {index % per_word}, {1 if index else 'keep'}{signs};",
+            f"code{index // per_word}, {index % per_word}, {adds}{signs};",
         ]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 
@@ -96,13 +103,13 @@ def start(
     values: gl.tensor,
     dense: gl.tensor,
     metadata: gl.tensor,
-    top: gl.constexpr,
+    half: gl.constexpr,
     keep: gl.tensor,
 ) -> gl.tuple:
-    """Multiply the 64 rows from `top`, as one group of MMAs. `sums` are column chunks, added to if `keep`."""
+    """Multiply a half of a stage, as one group of MMAs. `sums` are column chunks, added to if `keep`."""
     pack: gl.constexpr = sums[0].shape[1] // 2
     return gl.inline_asm_elementwise(
-        _text(tile.kept, tile.dense, tile.rows, tile.cols, tile.line_bytes, top, pack),
+        _text(tile.kept, tile.dense, tile.rows, tile.cols, tile.line_bytes, half, pack),
         _in_place(sums[0].dtype, tile.cols // 2, 4 * pack),
         sums + (values, dense, metadata, keep.to(gl.int32)),
         _types(sums[0].dtype, len(sums)),

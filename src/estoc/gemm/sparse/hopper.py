@@ -52,6 +52,8 @@ class HopperSparse(backend.Hopper):
         if k * size not in lines:
             depths = " or ".join(str(line // size) for line in lines)
             return f"a sparse {problem.a.dtype} tile {n} wide has a K of {depths}, not {k}"
+        if _promotes(problem) and geometry.rows(config) > 64:
+            return "sparse FP8 sums are held twice, so without fast_accum a warpgroup takes only 64 rows"
         return operands.frame_rule(config)
 
     def most_sums(self, problem: Problem) -> int:

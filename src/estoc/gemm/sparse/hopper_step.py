@@ -35,7 +35,7 @@ def _start(
     values = addresses[0] + slot * mainloop.a[0].matrix.tma.descriptor.block_type.nbytes
     dense = addresses[1] + stage * (mainloop.cols * mainloop.format.tile.line_bytes)
     metadata = addresses[2] + slot * mainloop.a[1].matrix.tma.descriptor.block_type.nbytes
-    return sparse_wgmma.start(mainloop.format.tile, sums, values, dense, metadata, 64 * half, keep)
+    return sparse_wgmma.start(mainloop.format.tile, sums, values, dense, metadata, half, keep)
 
 
 @gluon.jit
@@ -73,16 +73,19 @@ def multiply(
     consumer: gl.constexpr,
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
-    """An MMA's metadata stays in a register until it ends, so each step's are waited for."""
+    """An MMA holds its metadata's register until it ends. So one half of a step runs while the next loads."""
     addresses, sums, always = _addresses(mainloop, ring), _zeros(mainloop, chunk_cols), True
-    for step in range(first, first + (work.k_end - work.k_begin)):
+    end = first + (work.k_end - work.k_begin)
+    for step in range(first, end):
         stage = rings.wait(ring, step)
-        issued: gl.tuple = ()
-        for half in gl.static_range(len(sums)):
-            issued += (_start(mainloop, addresses, stage, consumer, half, sums[half], always),)
-        sums = [sparse_wgmma.wait(0, each) for each in issued]
-        rings.release(mainloop, ring, step)
+        upper = _start(mainloop, addresses, stage, consumer, 0, sums[0], always)
+        lower = sparse_wgmma.wait(1, sums[1] if len(sums) == 2 else upper)
+        lower = _start(mainloop, addresses, stage, consumer, 1, lower, always)
+        rings.release(mainloop, ring, step - 1, step > first)
+        sums = (sparse_wgmma.wait(1, upper), lower) if len(sums) == 2 else (sparse_wgmma.wait(1, lower),)
     rings.pass_turn(mainloop, ring, consumer)
+    sums = [sparse_wgmma.wait(0, each) for each in sums]
+    rings.release(mainloop, ring, end - 1)
     return _stacked(sums)
 
 
@@ -96,27 +99,17 @@ def multiply_promoting(
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
     """The tensor cores keep only about 14 bits of an FP8 sum, so it is often added to float32 registers."""
-    addresses, totals = _addresses(mainloop, ring), _zeros(mainloop, chunk_cols)
+    addresses, totals, always = _addresses(mainloop, ring), _zeros(mainloop, chunk_cols)[0], True
     parts, last = totals, first + (work.k_end - work.k_begin) - 1
     for step in range(first, last + 1):
         stage, lap = rings.wait(ring, step), (step - first) & (mainloop.format.interval - 1)
-        issued: gl.tuple = ()
-        for half in gl.static_range(len(parts)):
-            issued += (_start(mainloop, addresses, stage, consumer, half, parts[half], lap != 0),)
-        parts = [sparse_wgmma.wait(0, each) for each in issued]
+        parts = _start(mainloop, addresses, stage, consumer, 0, parts, lap != 0)
+        parts = sparse_wgmma.wait(0, _start(mainloop, addresses, stage, consumer, 1, parts, always))
         rings.release(mainloop, ring, step)
         if (lap == mainloop.format.interval - 1) | (step == last):
             added: gl.tuple = ()
-            for half in gl.static_range(len(parts)):
-                added += (_add(totals[half], parts[half]),)
+            for index in gl.static_range(len(parts)):
+                added += (totals[index] + parts[index],)
             totals = added
     rings.pass_turn(mainloop, ring, consumer)
-    return _stacked(totals)
-
-
-@gluon.jit
-def _add(left: gl.tuple, right: gl.tuple) -> gl.tuple:
-    sums: gl.tuple = ()
-    for index in gl.static_range(len(left)):
-        sums += (left[index] + right[index],)
-    return sums
+    return totals

@@ -57,23 +57,30 @@ def metadata_offset(tile: Any) -> Tensor:
 
 
 @models(sparse_wgmma.start)
-def start(tile: Any, sums: Any, values: Any, dense: Any, metadata: Any, top: int, keep: Any) -> Any:
+def start(tile: Any, sums: Any, values: Any, dense: Any, metadata: Any, half: int, keep: Any) -> Any:
     role = current_role()
     role.require("wgmma")
     access = role.start("MMA")
     role.in_flight["MMA"].append(access)
+    top, instructions = sparse_wgmma.share(tile.rows, tile.line_bytes, half)
     kept, words, first = team.item(values).slice(top, 64), team.item(metadata), team.item(dense)
-    boxes = [
-        team.item(int(dense) + index * first.bits.nbytes) for index in range(tile.cols // first.shape[0])
-    ]
+    boxes = [team.item(int(dense) + at * first.bits.nbytes) for at in range(tile.cols // first.shape[0])]
     if len(boxes) > 1 and tile.line_bytes > 128:
         raise SimulationError("invalid", "tiles that are wider than one box cannot be read as one")
     for buffer in (kept, words, *boxes):
         buffer.read(access)
+
+    def taken(lines: np.ndarray) -> np.ndarray:
+        each = lines.shape[1] * 64 // tile.line_bytes
+        return lines[:, instructions.start * each : instructions.stop * each]
+
     held = [each.value if isinstance(each, mma.Accumulator) else each for each in sums]
-    acc = held[0].rearranged(np.hstack([each.data for each in held])) if keep else None
-    lines = from_bits(np.vstack([box.bits for box in boxes]).T, first.format)
-    total = multiply(from_bits(kept.bits, kept.format), nibbles(words.bits.T[top : top + 64]), lines, acc)
+    total = multiply(
+        from_bits(taken(kept.bits), kept.format),
+        taken(nibbles(words.bits.T[top : top + 64])),
+        from_bits(taken(np.vstack([box.bits for box in boxes])).T, first.format),
+        held[0].rearranged(np.hstack([each.data for each in held])) if keep else None,
+    )
     return tuple(mma.Accumulator(total.rearranged(part), access) for part in np.hsplit(total.data, len(sums)))
 
 
