@@ -52,7 +52,7 @@ class Quantized:
 
     def _check_part(self, name: str, dtype: torch.dtype, *shapes: tuple[int, ...]) -> None:
         part = getattr(self, name)
-        if not isinstance(part, Tensor) or part.dtype != dtype or part.shape not in shapes:
+        if not isinstance(part, Tensor) or part.dtype != dtype or all(part.shape != each for each in shapes):
             found = f"{part.dtype} {tuple(part.shape)}" if isinstance(part, Tensor) else repr(part)
             wanted = f"{dtype} {' or '.join(map(str, shapes))}"
             raise ArgumentError(f"{self.format} {tuple(self.shape)} needs {name} of {wanted}, not {found}")
