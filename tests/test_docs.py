@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/products.md", "docs/formats.md", "docs/simulator.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/products.md", "docs/formats.md", "docs/pytorch.md", "docs/simulator.md"]
+)
 def test_python_examples_run(page):
     examples = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
