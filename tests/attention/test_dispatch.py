@@ -1,19 +1,21 @@
 """Every target gets a kernel that it can run. None of this needs a GPU."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 from attention.assembly import stray_descriptors
-from attention.recording import launches
+from attention.recording import Recorder, launches
 
 import estoc
 from estoc import arch
-from estoc.runtime import cache
+from estoc.runtime import cache, executor
 
 TARGETS = [str(arch.resolve(str(sm))) for sm in arch.CHIPS]
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MASKS = ("none", "causal", "window", "packed", "padded", "gappy", "paged", "mask", "bias", "float32 bias")
+CACHES = ("padded", "gappy", "paged")
 
 
 def arguments(dtype, size, mask, queries=300, keys=512):
@@ -41,7 +43,9 @@ def test_every_choice_is_legal_and_hopper_kernels_stay_on_hopper(target):
     for dtype, size, mask, queries in product(DTYPES, (8, 40, 64, 128, 160, 256, 512), MASKS, (1, 20, 300)):
         report = estoc.explain(estoc.attention, **arguments(dtype, size, mask, queries), arch=target)
         tuned = target == "sm_90a" and dtype != torch.float32
-        assert (report.forward.config.backend == "hopper") == (tuned and queries == 300)
+        assert (report.forward.config.backend == "hopper") == (
+            queries == 300 and (tuned or (target == "sm_90a" and size <= 128 and mask not in CACHES))
+        )
         assert (report.backward.config.backend == "hopper") == (
             tuned and size <= 256 and mask not in ("gappy", "paged")
         )
@@ -79,14 +83,29 @@ def test_kernels_build_within_the_targets_limits(target, dtype, size, mask, quer
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("queries", [(33, 197, 1024, 50000), (1, 2, 4)])
-def test_a_new_length_compiles_nothing(target, queries):
-    cases = product(queries, (1, 77, 4096, 100001), ("none", "causal", "window"))
-    builds = {
-        tuple(map(cache.key, launches(target, arguments(torch.bfloat16, 128, mask, rows, keys))))
-        for rows, keys, mask in cases
-    }
-    assert len(builds) == 1
+@pytest.mark.parametrize("masks", [("none", "causal", "window"), ("packed",), ("paged",), ("mask",)])
+@pytest.mark.parametrize(("size", "first"), [(64, 1), (128, 300)])
+def test_a_new_length_compiles_nothing(target, masks, size, first):
+    gpu = Recorder(target)
+    gpu.machine = replace(gpu.machine, real=True)
+    with executor.using("meta", gpu):
+        estoc.attention(**arguments(torch.bfloat16, size, masks[0], first))
+    built = set(map(cache.key, gpu.launches))
+    for rows, keys, mask in product((1, 3, 20, 197, 50000), (128, 99968), masks):
+        found = launches(target, arguments(torch.bfloat16, size, mask, rows, keys), backward=False)
+        assert set(map(cache.key, found)) <= built, (rows, keys, mask)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_a_new_length_compiles_no_backward_kernel(target):
+    def keys_of(*lengths):
+        forward, both = (
+            launches(target, arguments(torch.bfloat16, 128, "causal", *lengths), each)
+            for each in (False, True)
+        )
+        return tuple(map(cache.key, both[len(forward) :]))
+
+    assert len({keys_of(*lengths) for lengths in product((1, 33, 50000), (1, 77, 100001))}) == 1
 
 
 @pytest.mark.parametrize("mask", ["none", "padded", "paged", "packed"])

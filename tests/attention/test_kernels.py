@@ -143,3 +143,56 @@ def test_heads_first(site, order):
     assert out.stride() == leaves[0].stride()
     assert torch.equal(out.transpose(1, 2), expected["out"])
     assert torch.equal(leaves[1].grad.transpose(1, 2), expected["dk"])
+
+
+def _documents(device):
+    """Blocks on the diagonal, of which the last is empty."""
+    rows, keys = torch.arange(300)[:, None] // 110, torch.arange(1200) // 450
+    return ((rows == keys) & (rows < 2)).to(device)
+
+
+MASKS = {
+    "documents": _documents,
+    "padding": lambda device: (torch.arange(1200) >= torch.tensor([[[[700]]], [[[130]]]])).to(device),
+    "heads": lambda device: (torch.arange(1200) // 600 == torch.arange(2)[:, None, None]).to(device),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_long_masks(site, name):
+    reference.check(qkv(site.device, 2, 300, 1200, kv_heads=1, size=128) | {"mask": MASKS[name](site.device)})
+
+
+@pytest.mark.parametrize("queries", [1, 300])
+def test_blocks_that_a_mask_hides_are_skipped(site, queries):
+    mask = _documents(site.device)[110 : 110 + 1].expand(queries, -1).contiguous()
+    arguments = qkv(site.device, 1, queries, 1200, size=128) | {"mask": mask}
+    grad = torch.randn_like(arguments["q"])
+    expected = reference.results(reference.ours, arguments, [grad])
+    arguments["v"][:, :384] = arguments["v"][:, 1024:] = torch.nan
+    torch.testing.assert_close(reference.results(reference.ours, arguments, [grad]), expected)
+
+
+def test_a_mask_over_packed_sequences(site):
+    arguments = qkv(site.device, 1, 300, 2400, heads=1, size=128)
+    mask = _documents(site.device).repeat(1, 2).roll(37, 1)
+    starts = {"q_starts": ints(site.device, 0, 70, 300), "k_starts": ints(site.device, 0, 1000, 2400)}
+    reference.check(arguments | starts | {"mask": mask})
+
+
+@pytest.mark.parametrize("name", ["causal, grouped", "packed"])
+def test_the_backward_kernel_clears_most_of_its_sums_itself(hopper, name, monkeypatch):
+    monkeypatch.setattr("estoc.fmha.hopper.backend._CLEARED_FIRST", 1)
+    reference.check(SCENARIOS[name](hopper.device), splits=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [64, 128])
+def test_scores_that_keep_rising(hopper, size, dtype):
+    """Rows outgrow their top at different blocks, and that must not touch a bit of their neighbours."""
+    arguments = qkv(hopper.device, 1, 200, 1100, heads=1, size=size, dtype=dtype)
+    arguments["k"][0, :, 0, 0] = torch.linspace(0, 200, 1100)
+    arguments["q"][0, :, 0, 0] = torch.linspace(-1, 12, 200)
+    out = reference.check(arguments, backward=False)["out"]
+    arguments["q"][0, ::2] *= 3
+    assert torch.equal(estoc.attention(**arguments)[0, 1::2], out[0, 1::2])

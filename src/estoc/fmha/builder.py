@@ -7,7 +7,7 @@ import torch
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.fmha import output, schedule, scores, sequences
+from estoc.fmha import extents, output, schedule, scores, sequences, thirds
 from estoc.fmha.config import BackwardArrays, Config
 from estoc.fmha.hopper import backend as hopper
 from estoc.fmha.portable import backend as portable
@@ -18,8 +18,9 @@ from estoc.runtime.launch import Launch
 # In order of preference. The last serves every target.
 BACKENDS: dict[str, Any] = {backend.NAME: backend for backend in (hopper, portable)}
 
+QUERY_COUNTS = (1, 2, portable.FEW_QUERIES, 1024)  # between them they meet every choice of tiles
+
 _MOST_ROWS = 1 << 30
-_SHARE_OF_PEAK = {"hopper": 0.7, "portable": 0.5}
 _SHARE_OF_BANDWIDTH = 0.88
 _TICKET_US = 2.0  # to start on a ticket, and to store its result
 _MERGE_US = 3.0
@@ -37,8 +38,8 @@ class Forward:
         each = output.partial_floats(self.config.tile_m, self.config.v_width)
         return self.grid.split_items * self.grid.splits * each
 
-    def launches(self, out: Array, with_lse: bool, machine: Machine) -> tuple[Launch, Launch]:
-        """The kernel, and the one that merges split items. That one has no blocks if nothing is split."""
+    def launches(self, out: Array, with_lse: bool, machine: Machine) -> list[Launch]:
+        """In order. The last merges split items. Those that this length does not need have no blocks."""
         config, grid, problem = self.config, self.grid, self.grid.problem
         result = output.argument(problem, out, with_lse, config.tile_m, config.v_width, config.pack)
         # Few rows come in many splits, and many rows in few.
@@ -49,7 +50,9 @@ class Forward:
         merge = Launch(
             output.attention_merge, args, machine.target, blocks, dependent=machine.target.has("pdl")
         )
-        return BACKENDS[config.backend].forward_launch(config, grid, out, result, machine), merge
+        before = extents.launches(problem, False, machine)
+        before += thirds.launches(problem, machine) if config.pieces > 1 else []
+        return [*before, BACKENDS[config.backend].forward_launch(config, grid, out, result, machine), merge]
 
     def __str__(self) -> str:
         grid = self.grid
@@ -73,7 +76,10 @@ class Backward:
 
     def launches(self, arrays: BackwardArrays, whole: bool, machine: Machine) -> list[Launch]:
         problem, backend = self.problem, BACKENDS[self.config.backend]
-        launches = [portable.delta_launch(problem, arrays, machine)]
+        launches = extents.launches(problem, True, machine)
+        launches += extents.launches(problem, False, machine) if self.dq_config else []
+        cleared = range(0) if self.dq_config else hopper.cleared_first(problem, self.config)
+        launches.append(portable.delta_launch(problem, arrays, machine, cleared))
         balanced = whole and not problem.sinks and not arrays.grad_lse  # a row's gradients sum to zero
         if balanced and self.dq_config and problem.q.dtype == torch.float32:
             launches.append(
@@ -119,10 +125,14 @@ def _pick(problem: Problem, target: Target, backward: bool) -> Any:
 
 
 def choose_forward(problem: Problem, machine: Machine) -> Forward:
-    config = _pick(problem, machine.target, False).forward_config(problem, machine.target)
-    return _split(
-        config, Grid(problem, False, config.tile_m // config.pack, config.pack, config.parts), machine
-    )
+    return min(forward_choices(problem, machine), key=lambda each: each.microseconds)
+
+
+def forward_choices(problem: Problem, machine: Machine) -> list[Forward]:
+    return [
+        _split(config, Grid(problem, False, config.tile_m // config.pack, config.pack, config.parts), machine)
+        for config in _pick(problem, machine.target, False).forward_configs(problem, machine.target)
+    ]
 
 
 def choose_backward(problem: Problem, machine: Machine, bias_grad: bool, deterministic: bool) -> Backward:
@@ -144,23 +154,25 @@ def _split(config: Config, grid: Grid, machine: Machine) -> Forward:
     left, right = problem.reach
     longest = -(-min(keys, left + right + grid.tile) // config.tile_n)
     items = grid.lanes * problem.sequences * -(-queries // grid.tile) if grid.packed else grid.items
-    triangle = 1 - min(queries, keys) / keys / 2 if right < keys <= left else 1
+    triangle = min(1, 1 - (min(queries, keys) - grid.tile) / keys / 2) if right < keys <= left else 1
 
     columns, size = config.k_width + config.v_width, problem.q.dtype.itemsize
     flops = 2 * config.tile_m * config.tile_n * columns * (6 if size == 4 else 1)
-    step = flops / (1e6 * chip.tflops * _SHARE_OF_PEAK[config.backend])
+    step = flops / (1e6 * chip.tflops * config.share)
     bandwidth = 1e3 * chip.gbytes_per_s * _SHARE_OF_BANDWIDTH
     if queries <= grid.tile:  # no other tile shares these keys
         step = max(step, config.tile_n * columns * size / bandwidth)
     item = longest * step * chip.sms * config.resident
     partial = 2 * 4 * min(queries * config.pack, config.tile_m) * config.v_width / bandwidth
 
+    ticket = _TICKET_US * max(1, config.tile_m / 128)
+
     def priced(split_items: int, splits: int) -> Forward:
         whole, tickets = (items - split_items) / slots, split_items * splits
         waves = -(-whole // 1) if triangle == 1 else max(whole * triangle, min(1, whole * slots))
-        time = waves * (item + _TICKET_US)
+        time = waves * (item + ticket)
         if split_items:
-            time += -(-tickets // slots) * (item * -(-longest // splits) / longest + _TICKET_US)
+            time += -(-tickets // slots) * (item * -(-longest // splits) / longest + ticket)
             time += _MERGE_US + tickets * partial
         count = grid.items if split_items == items else split_items
         return Forward(config, replace(grid, split_items=count, splits=splits), time)

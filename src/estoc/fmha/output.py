@@ -91,10 +91,8 @@ def store_partial(
 
 
 @triton.jit
-def finish(
-    output: Output, scoring: Scoring, all: Sequences, work: Work, rows: Rows, top: tl.tensor, total: tl.tensor
-) -> tl.tensor:
-    """Store the log-sum-exp, and return the factor that turns each row's sums into its output."""
+def close(output: Output, scoring: Scoring, rows: Rows, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The factor that turns each row's sums into its output, and the top and total with the sinks in."""
     factor = scoring.kept_scale
     if output.has_sinks:
         sink = tl.load(output.sinks + rows.heads * output.sinks_stride).to(tl.float32)
@@ -102,15 +100,31 @@ def finish(
         decay = softmax.exp(earlier - softmax.or_zero(top))
         total = tl.fma(total, decay, softmax.exp(sink - softmax.or_zero(top)))
         factor = factor * decay
-    empty = total == 0
+    return tl.where(total == 0, 0.0, factor / total).to(tl.float32), top, total
+
+
+@triton.jit
+def store_lse(
+    output: Output, all: Sequences, work: Work, rows: Rows, top: tl.tensor, total: tl.tensor
+) -> None:
     if (output.with_lse != 0) & (work.part == 0):
         at = sequences.row_number(all, work.sequence, rows.heads, rows.queries)
         log = tl.log(total)
         lse = (top + log).to(tl.float32)
         tl.store(output.lse + at, lse, rows.valid)
         if output.has_rest:
-            tl.store(output.lse_rest + at, tl.where(empty, 0.0, (top.to(log.dtype) - lse) + log), rows.valid)
-    return tl.where(empty, 0.0, factor / total).to(tl.float32)
+            rest = tl.where(total == 0, 0.0, (top.to(log.dtype) - lse) + log)
+            tl.store(output.lse_rest + at, rest, rows.valid)
+
+
+@triton.jit
+def finish(
+    output: Output, scoring: Scoring, all: Sequences, work: Work, rows: Rows, top: tl.tensor, total: tl.tensor
+) -> tl.tensor:
+    """Store the log-sum-exp, and return the factor that turns each row's sums into its output."""
+    factor, top, total = close(output, scoring, rows, top, total)
+    store_lse(output, all, work, rows, top, total)
+    return factor
 
 
 @triton.jit

@@ -1,16 +1,21 @@
 """A choice made ready to run: kernels loaded, parameters laid out, temporaries sized."""
 
+import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from estoc.fmha import builder
+from estoc.errors import UnsupportedError
+from estoc.fmha import builder, extents, thirds
 from estoc.fmha.config import BackwardArrays
 from estoc.fmha.problem import Array, Problem, Slot
-from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes
-from estoc.runtime.executor import Executor
+from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes, needs_lse_rest
+from estoc.runtime.executor import Executor, Run
+from estoc.runtime.launch import Launch
+
+_built: set[tuple[Any, ...]] = set()
 
 
 def _slots(
@@ -22,24 +27,62 @@ def _slots(
     return [out if tensor is None else tensor for tensor in tensors]
 
 
+def _prepare(launches: list[Launch], executor: Executor) -> list[Run]:
+    """Those without blocks are built too, so that no later length has to compile them."""
+    runs = [executor.prepare(launch) for launch in launches]
+    return [run for run, launch in zip(runs, launches, strict=True) if launch.blocks]
+
+
+def _temporaries(out: Tensor, sizes: list[tuple[int, torch.dtype]]) -> list[Tensor | None]:
+    return [out.new_empty(size, dtype=dtype) if size else None for size, dtype in sizes]
+
+
 class ForwardPlan:
     def __init__(
         self, operands: Operands, settings: Settings, out: Tensor, with_lse: bool, executor: Executor
     ) -> None:
-        problem = Problem.of(operands, settings)
+        problem, result = Problem.of(operands, settings), Array.of(Slot.out, out)
         choice = builder.choose_forward(problem, executor.machine)
         self._floats, self._partials = problem.floats, choice.partial_floats
-        self._counters = executor.counters if choice.config.backend == "hopper" else lambda: None
-        # The merge is built even if nothing is split, so that no later length has to compile it.
-        launches = choice.launches(Array.of(Slot.out, out), with_lse, executor.machine)
-        self._attend, self._merge = (executor.prepare(launch) for launch in launches)
+        self._counters = executor.counters if choice.config.backend != "portable" else lambda: None
+        self._runs = _prepare(choice.launches(result, with_lse, executor.machine), executor)
+        pieces = thirds.arrays(problem) if choice.config.pieces > 1 else []
+        self._sizes = [(extents.size(problem, False), torch.int32)]
+        self._sizes += [(each.shape[0] * each.strides[0], torch.bfloat16) for each in pieces]
+        more = with_lse or self._partials or needs_lse_rest(False, problem.q.dtype)
+        self._plain = not more and all(each is None for each in operands[3:])
+        if executor.machine.real:
+            _build_for_other_lengths(problem, result, executor)
 
-    def __call__(self, operands: Operands, results: Results) -> None:
-        partials = results.out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
-        slots = _slots(operands, results, self._counters(), partials)
-        self._attend(slots, self._floats)
-        if self._partials:
-            self._merge(slots, self._floats)
+    def run(self, operands: Operands, results: Results) -> None:
+        out, counters = results[0], self._counters()
+        if self._plain:  # the commonest call, in the least time
+            slots: Any = (*operands[:3], out, out, out if counters is None else counters, out)
+        else:
+            partials = out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
+            slots = _slots(operands, results, counters, partials, *_temporaries(out, self._sizes))
+        for run in self._runs:
+            run(slots, self._floats)
+
+
+def _build_for_other_lengths(problem: Problem, out: Array, executor: Executor) -> None:
+    """Tiles depend on the lengths. A model's first call builds them all, so that no later one stalls."""
+    settings, arrays = problem.settings, (problem.q, problem.k, problem.v, out, problem.bias, problem.sinks)
+    indices = (problem.q_starts, problem.k_starts, problem.k_lengths, problem.page_table)
+    model = (
+        executor,
+        (settings.backend, bool(settings.softcap), bool(settings.dropout)),
+        problem.group,
+        *(each.shape[3] for each in arrays[:3]),
+        *(each and each.dtype for each in arrays + indices),
+    )
+    if model not in _built:
+        for queries in builder.QUERY_COUNTS:
+            other = problem.with_queries(queries)
+            with contextlib.suppress(UnsupportedError):  # then no call will have that length
+                for choice in builder.forward_choices(other, executor.machine):
+                    _prepare(choice.launches(out.with_rows(other.queries), False, executor.machine), executor)
+        _built.add(model)
 
 
 def _backward_arrays(
@@ -82,9 +125,8 @@ class BackwardPlan:
         sparse = bool(problem.k_lengths or problem.page_table)
         self._blanks = list(zip(blanks, (False, sparse, sparse, True), strict=False))
         self._floats, self._dq_sums, self._counters = problem.floats, choice.dq_sums, executor.counters
-        self._runs = [
-            executor.prepare(each) for each in choice.launches(arrays, wishes.whole, executor.machine)
-        ]
+        self._runs = _prepare(choice.launches(arrays, wishes.whole, executor.machine), executor)
+        self._extents = [(extents.size(problem, over_keys), torch.int32) for over_keys in (False, True)]
 
     def __call__(
         self, operands: Operands, results: Results, grad: Tensor, grad_lse: Tensor | None
@@ -96,8 +138,10 @@ class BackwardPlan:
             made = torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device=grad.device)
             grads[index] = made.zero_() if cleared else made
         delta = torch.empty_like(results.lse)
-        sums = delta.new_zeros(self._dq_sums) if self._dq_sums else None
-        slots = _slots(operands, results, self._counters(), None, grad, grad_lse, delta, *grads, sums)
+        sums = delta.new_empty(self._dq_sums) if self._dq_sums else None
+        by_query, by_key = _temporaries(delta, self._extents)
+        more = (by_query, None, None, None, by_key, grad, grad_lse, delta, *grads, sums)
+        slots = _slots(operands, results, self._counters(), None, *more)
         for run in self._runs:
             run(slots, self._floats)
         return Gradients(*grads), delta

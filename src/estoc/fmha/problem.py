@@ -1,6 +1,6 @@
 """An attention problem without its data: all that choosing and launching a kernel depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -15,7 +15,7 @@ MAX_LENGTH = 1 << 28  # sums of a few positions must fit in int32
 Slot: Any = IntEnum(  # type: ignore[misc]
     "Slot",
     "q k v out lse counters partials bias sinks q_starts k_starts k_lengths page_table seed lse_rest "
-    "grad grad_lse delta dq dk dv dbias dq_sums",
+    "query_extents q_thirds k_thirds v_thirds key_extents grad grad_lse delta dq dk dv dbias dq_sums",
     start=0,
 )
 
@@ -42,6 +42,13 @@ class Array:
     def like_scores(slot: int, tensor: Tensor, shape: tuple[int, ...]) -> "Array":
         """A bias or its gradient, as [batch, row, head, key]."""
         return Array.of(slot, tensor.expand(shape).transpose(1, 2))
+
+    def with_rows(self, rows: int) -> "Array":
+        """Only to choose and build kernels with: the other strides stay, so entries may overlap."""
+        grows = rows > 1 and (self.strides[1] or self.shape[1] == 1)
+        stride = (self.strides[1] or self.shape[3]) if grows else 0
+        shape, strides = (self.shape[0], rows, *self.shape[2:]), (self.strides[0], stride, *self.strides[2:])
+        return replace(self, shape=shape, strides=strides)
 
     @property
     def vector(self) -> int:
@@ -90,6 +97,11 @@ class Problem:
         if operands.bias is not None:
             arrays["bias"] = Array.like_scores(Slot.bias, operands.bias, operands.score_shape)
         return Problem(settings, operands.sequences, operands.keys, **arrays)
+
+    def with_queries(self, count: int) -> "Problem":
+        """The same with `count` queries in each sequence."""
+        rows = count * (self.sequences if self.q_starts else 1)
+        return replace(self, q=self.q.with_rows(rows), bias=self.bias and self.bias.with_rows(rows))
 
     @property
     def queries(self) -> int:

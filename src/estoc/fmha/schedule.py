@@ -18,7 +18,7 @@ import triton.language as tl
 from estoc.arch import Machine
 from estoc.device import ptx
 from estoc.device.divide import Divisor, divide_with_rest, divisor
-from estoc.fmha import sequences
+from estoc.fmha import extents, sequences
 from estoc.fmha.problem import Problem
 from estoc.fmha.sequences import Sequence, Sequences
 from estoc.runtime.launch import Int
@@ -70,6 +70,8 @@ class Schedule(NamedTuple):
     section_lanes: Any
     section_items: Divisor
     heads: Divisor
+    extents: Any
+    masked: Any
     tile: Any
     parts: Any
     over_keys: Any
@@ -97,6 +99,7 @@ def argument(grid: Grid, machine: Machine) -> Schedule:
         section = max(1, l2_bytes // 2 // (keys * line)) * (problem.group // grid.pack)
     sections = -(-grid.lanes // (max(1, section) * grid.parts))
     section = -(-grid.lanes // sections)
+    masked = bool(problem.bias) and not problem.additive
     return Schedule(
         tickets=Int(grid.tickets),
         items=Int(grid.items),
@@ -107,6 +110,8 @@ def argument(grid: Grid, machine: Machine) -> Schedule:
         section_lanes=Int(section),
         section_items=divisor(section * grid.tiles),
         heads=divisor(grid.heads),
+        extents=extents.argument(problem, grid.over_keys) if masked else False,
+        masked=masked,
         tile=grid.tile,
         parts=grid.parts,
         over_keys=grid.over_keys,
@@ -143,7 +148,7 @@ def _search(
 
 
 @triton.jit
-def work(schedule: Schedule, all: Sequences, ticket: tl.tensor) -> Work:
+def work(schedule: Schedule, all: Sequences, ticket: tl.tensor, guess: tl.constexpr = False) -> Work:
     partial = ticket - schedule.whole
     later, split = divide_with_rest(tl.maximum(partial, 0), schedule.splits)
     # Counting from the end puts the one short section first, and each section's last tiles first.
@@ -159,7 +164,7 @@ def work(schedule: Schedule, all: Sequences, ticket: tl.tensor) -> Work:
             number, tile = _search(all.k_starts, all.number, all.keys, tile, schedule.tile)
     elif schedule.packed:
         number, tile = _search(all.q_starts, all.number, all.queries, tile, schedule.tile)
-    sequence = sequences.find(all, number)
+    sequence = sequences.find(all, number, guess)
     first = tile * schedule.tile
     exists = first < (sequence.keys if schedule.over_keys else sequence.queries)
     return Work(sequence, head, lane % schedule.parts, first, partial, exists, split)
@@ -178,9 +183,28 @@ def start(schedule: Schedule, all: Sequences, ticket: tl.tensor) -> Work:
 @triton.jit
 def key_blocks(schedule: Schedule, work: Work, size: tl.constexpr) -> tl.tuple:
     """The range of key blocks that this ticket covers."""
-    begin, end = sequences.key_blocks(work.sequence, work.first, schedule.tile, size)
+    sequence = work.sequence
+    begin, end = sequences.key_blocks(sequence, work.first, schedule.tile, size)
+    if schedule.masked:
+        first, origin = sequence.q_start + work.first, sequence.k_start
+        begin, end = extents.narrow(
+            schedule.extents, sequence.q_batch, first, schedule.tile, origin, size, begin, end
+        )
     if work.partial >= 0:
         each, spare = divide_with_rest(end - begin, schedule.splits)
         begin += work.split * each + tl.minimum(work.split, spare)
         end = begin + each + (work.split < spare).to(tl.int32)
+    return begin, end
+
+
+@triton.jit
+def query_blocks(schedule: Schedule, work: Work, size: tl.constexpr) -> tl.tuple:
+    """The range of query blocks that see a tile of keys."""
+    sequence = work.sequence
+    begin, end = sequences.query_blocks(sequence, work.first, schedule.tile, size)
+    if schedule.masked:
+        first, origin = sequence.k_start + work.first, sequence.q_start
+        begin, end = extents.narrow(
+            schedule.extents, sequence.q_batch, first, schedule.tile, origin, size, begin, end
+        )
     return begin, end

@@ -74,16 +74,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def logits(
-    scoring: Scoring,
-    sequence: Sequence,
-    products: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    keys: tl.tensor,
-    on_edge: tl.tensor,
-) -> tl.tuple:
-    """The logits, and the soft cap's derivative."""
+def unmasked(scoring: Scoring, products: tl.tensor, bias: tl.tensor) -> tl.tuple:
+    """The logits as if the band and the sequence had no edge, and the soft cap's derivative."""
     x, gain, slope = products, scoring.scale, 1.0
     if scoring.capped:
         x, gain = _tanh(products * (scoring.scale / scoring.softcap)), scoring.softcap
@@ -96,6 +88,21 @@ def logits(
             x *= gain
         if scoring.has_bias:
             x = tl.where(bias != 0, x, HIDDEN)
+    return x, slope
+
+
+@triton.jit
+def logits(
+    scoring: Scoring,
+    sequence: Sequence,
+    products: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    on_edge: tl.tensor,
+) -> tl.tuple:
+    """The logits, and the soft cap's derivative."""
+    x, slope = unmasked(scoring, products, bias)
     if on_edge:
         x = tl.where(sequences.visible(sequence, rows, keys), x, HIDDEN)
     return x, slope

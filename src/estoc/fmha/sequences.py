@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from estoc.device import warps
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.fmha import views
 from estoc.fmha.problem import Problem
@@ -81,7 +82,13 @@ def boundary(starts: tl.tensor, number: tl.tensor, count: tl.tensor, rows: tl.te
 
 
 @triton.jit
-def find(all: Sequences, number: tl.tensor) -> Sequence:
+def _read(pointer: tl.tensor, guess: tl.constexpr) -> tl.tensor:
+    return warps.peek(pointer) if guess else tl.load(pointer)
+
+
+@triton.jit
+def find(all: Sequences, number: tl.tensor, guess: tl.constexpr = False) -> Sequence:
+    """A `guess` may be made before the previous kernel has ended, unless sequences are packed."""
     own = clamp(number, 0, all.number - 1)
     q_batch, q_start, queries = own, 0, all.queries
     if all.has_q_starts:
@@ -90,8 +97,8 @@ def find(all: Sequences, number: tl.tensor) -> Sequence:
     k_batch, k_start, keys = own, 0, all.keys
     if all.has_k_lengths:
         if all.has_k_starts:
-            k_batch, k_start = 0, clamp(tl.load(all.k_starts + own), 0, all.keys)
-        keys = clamp(tl.load(all.k_lengths + own), 0, all.keys - k_start)
+            k_batch, k_start = 0, clamp(_read(all.k_starts + own, guess), 0, all.keys)
+        keys = clamp(_read(all.k_lengths + own, guess), 0, all.keys - k_start)
     elif all.has_k_starts:
         k_batch, k_start = 0, boundary(all.k_starts, number, all.number, all.keys)
         keys = tl.maximum(boundary(all.k_starts, number + 1, all.number, all.keys) - k_start, 0)
@@ -103,11 +110,12 @@ def find(all: Sequences, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def locate_keys(all: Sequences, sequence: Sequence, keys: tl.tensor) -> tl.tuple:
+def locate_keys(all: Sequences, sequence: Sequence, keys: tl.tensor, guess: tl.constexpr = False) -> tl.tuple:
     """The batch entry and row of k that hold each of the sequence's `keys`."""
     if all.paged:
         entry, rows = divide_with_rest(sequence.k_start + keys, all.page_size)
-        page = tl.load(all.page_table + sequence.number * all.table_stride + entry, keys < sequence.keys, 0)
+        table, valid = all.page_table + sequence.number * all.table_stride, keys < sequence.keys
+        page = warps.peek(table + tl.where(valid, entry, 0)) if guess else tl.load(table + entry, valid, 0)
         return clamp(page, 0, all.pages - 1), rows
     else:
         return sequence.k_batch, sequence.k_start + keys
@@ -151,12 +159,25 @@ def crosses_edge(
 
 
 @triton.jit
+def keys_seen(sequence: Sequence, rows: tl.tensor) -> tl.tuple:
+    """For each query, the first key that it sees and the one after its last."""
+    return rows + sequence.low, tl.minimum(rows + sequence.high + 1, sequence.keys)
+
+
+@triton.jit
+def seen_by(sequence: Sequence, keys: tl.tensor) -> tl.tuple:
+    """For each key, the first query that sees it and the one after the last."""
+    begin = keys - sequence.high
+    return begin, tl.where(keys < sequence.keys, keys - sequence.low + 1, begin)
+
+
+@triton.jit
 def visible(sequence: Sequence, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """One unsigned comparison for each pair. The bounds go with the index of which a thread holds fewest."""
     if rows.shape[1] == 1:
-        first = rows + sequence.low
-        index, count = keys, tl.minimum(rows + sequence.high + 1, sequence.keys) - first
+        index = keys
+        begin, end = keys_seen(sequence, rows)
     else:
-        first = keys - sequence.high
-        index, count = rows, tl.where(keys < sequence.keys, sequence.high - sequence.low + 1, 0)
-    return (index - first).to(tl.uint32) < tl.maximum(count, 0).to(tl.uint32)
+        index = rows
+        begin, end = seen_by(sequence, keys)
+    return (index - begin).to(tl.uint32) < tl.maximum(end - begin, 0).to(tl.uint32)

@@ -11,6 +11,9 @@ from estoc.fmha.sequences import Sequence, Sequences
 
 # A fused multiply-add keeps the rounding error of top * gain. Below this, that error is under a half.
 _HUGE = tl.constexpr(float(1 << 23))
+# Softmax needs no true maximum, only a top that keeps the weights in range. The tuned kernels keep a row's
+# top until its weights add up to more than this, which float16 still holds.
+HEADROOM = tl.constexpr(float(1 << 14))
 
 
 class Saved(NamedTuple):
@@ -44,19 +47,33 @@ def _gain(scoring: Scoring, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def step(scoring: Scoring, logits: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """Take in one block. Returns its weights, the factor on earlier sums, and the new top and total."""
-    new_top = tl.maximum(top, tl.max(logits, 1))
+def relative(scoring: Scoring, logits: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """Weights, on a scale where a logit of `top` has 1. With a hidden top they are infinite, or NaN."""
     if scoring.fused:
-        gain = _gain(scoring, new_top)
-        shift = or_zero(new_top) * gain
-        decay = tl.exp2(top * _gain(scoring, top) - shift)
-        weights = tl.exp2(tl.fma(logits, gain[:, None], (shift * -1.0)[:, None]))
+        gain = _gain(scoring, top)
+        return tl.exp2(tl.fma(logits, gain[:, None], (top * gain * -1.0)[:, None]))
     else:
         # Subtracting first keeps a bias near the type's minimum finite, and float32 inputs exact.
-        decay = exp(top - or_zero(new_top))
-        weights = exp(logits - or_zero(new_top)[:, None])
-    return weights, decay, new_top, tl.fma(total, decay, tl.sum(weights, 1))
+        return exp(logits - top[:, None])
+
+
+@triton.jit
+def lift(scoring: Scoring, logits: tl.tensor, top: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Raise the top of the `rows` that are true to cover a block. Also gives the factor on earlier sums."""
+    new_top = tl.where(rows, tl.maximum(top, tl.max(logits, 1)), top)
+    if scoring.fused:
+        base = or_zero(new_top)
+        return new_top, tl.exp2(top * _gain(scoring, top) - base * _gain(scoring, base))
+    else:
+        return new_top, exp(top - or_zero(new_top))
+
+
+@triton.jit
+def step(scoring: Scoring, logits: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Take in one block. Returns its weights, the factor on earlier sums, and the new top and total."""
+    top, decay = lift(scoring, logits, top, True)
+    weights = relative(scoring, logits, or_zero(top))
+    return weights, decay, top, tl.fma(total, decay, tl.sum(weights, 1))
 
 
 @triton.jit

@@ -20,6 +20,8 @@ from estoc.ops.attention_torch import wide_type
 from estoc.ops.products import DIRECT, autocast, is_sharded
 from estoc.runtime import executor
 
+_named: Any = tuple.__new__  # faster than a NamedTuple's own constructor
+
 
 def attention(
     q: Tensor,
@@ -50,8 +52,10 @@ def attention(
     Returns the output, or with `return_lse` the pair of it and the log-sum-exp, [batch, heads, queries].
     k and v may have fewer heads than q. A query that sees no key gives zeros.
     """
-    operands = Operands(q, k, v, bias, sinks, q_starts, k_starts, k_lengths, page_table, seed)
-    settings = Settings(causal, window, align, scale, softcap, dropout, out_dtype, backend, splits)
+    operands = _named(Operands, (q, k, v, bias, sinks, q_starts, k_starts, k_lengths, page_table, seed))
+    settings = _named(
+        Settings, (causal, window, align, scale, softcap, dropout, out_dtype, backend, splits, False)
+    )
     if mask is not None:
         operands = _with_mask(operands, settings, mask)
     results = _attend(operands, settings, return_lse)
@@ -128,7 +132,7 @@ def sdpa_request(
     enable_gqa: bool = False,
 ) -> tuple[Operands, Settings, tuple[int, ...] | None]:
     """The same call on 4-d tensors, and the output's shape if it is another."""
-    settings = Settings(is_causal, None, "top_left", scale, None, dropout_p, None, None, None, True)
+    settings = _named(Settings, (is_causal, None, "top_left", scale, None, dropout_p, None, None, None, True))
     if isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor):
         q, k, v = query.shape, key.shape, value.shape
         if (
@@ -137,7 +141,7 @@ def sdpa_request(
             and k[1] == v[1]
             and (enable_gqa or q[1] == k[1])
         ):
-            return Operands(query, key, value, attn_mask), settings, None
+            return _named(Operands, (query, key, value, attn_mask, *(None,) * 6)), settings, None
 
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.require_tensor(name, tensor)
@@ -234,7 +238,8 @@ def _attend(operands: Operands, settings: Settings, with_lse: bool) -> tuple[Any
         each is not None and forward_ad.unpack_dual(each).tangent is not None for each in operands[:5]
     ):
         raise UnsupportedError("attention has no forward-mode derivative", "reverse mode")
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands[:5]):
+    plain = operands[3] is None and operands[4] is None
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands[:3] if plain else operands[:5]):
         return _Attention.apply(settings, *operands)
     return call.forward(operands, settings, with_lse)
 

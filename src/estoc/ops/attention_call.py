@@ -62,7 +62,7 @@ def blank_output(operands: Operands, settings: Settings) -> Tensor:
 
 
 def forward(operands: Operands, settings: Settings, with_lse: bool) -> Results:
-    return _remembered(Forward, operands, settings, with_lse)(operands)
+    return _remembered(Forward, operands, settings, with_lse).run(operands)
 
 
 class Forward:
@@ -75,6 +75,13 @@ class Forward:
         given = out.transpose(1, 2) if settings.heads_first else out
         self._settings, self._device = settings, seen.q.device
         self._shape, self._strides, self._dtype = given.shape, given.stride(), out.dtype
+        # empty_like takes the least time, if it gives the same.
+        like_q = torch.empty_like(operands.q, device="meta")
+        self._like_q = (like_q.shape, like_q.stride(), like_q.dtype) == (
+            self._shape,
+            self._strides,
+            out.dtype,
+        )
         self._lse_shape = seen.score_shape[:3] if with_lse else None
         self._lse_dtype = attention_torch.wide_type(seen.q.dtype)
         self._with_rest = needs_lse_rest(seen.additive, seen.q.dtype)
@@ -87,18 +94,21 @@ class Forward:
             self._copies = any(new is not old for new, old in zip(readable, seen, strict=True))
             self._plan = ForwardPlan(readable, settings, out, with_lse, runner)
 
-    def __call__(self, operands: Operands) -> Results:
+    def run(self, operands: Operands) -> Results:
         settings, device = self._settings, self._device
         if self._on_host:
             checks.check_indices(operands.rows_first(settings.heads_first))
-        out = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
+        if self._like_q and type(operands[0]) is Tensor:
+            out = torch.empty_like(operands[0])
+        else:
+            out = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
         lse = rest = None
         if self._lse_shape:
             lse = torch.empty(self._lse_shape, dtype=self._lse_dtype, device=device)
             rest = torch.empty_like(lse) if self._with_rest else None
-        results = Results(out, lse, rest)
+        results = tuple.__new__(Results, (out, lse, rest))
         if self._plan:
-            self._plan(
+            self._plan.run(
                 _readable(operands.rows_first(settings.heads_first)) if self._copies else operands, results
             )
         else:

@@ -1,15 +1,14 @@
 """The Hopper kernels from the host: what they take, their tiles, and their launches."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from estoc.arch import Machine, Target
-from estoc.fmha import schedule, scores, sequences, views
+from estoc.fmha import schedule, scores, sequences, thirds, views
 from estoc.fmha.config import SAVED, BackwardArrays, Config, padded
-from estoc.fmha.hopper import backward, forward, mapped
+from estoc.fmha.hopper import backward, dq, feed, forward, mapped
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import Array, Problem, Slot
@@ -18,14 +17,21 @@ from estoc.runtime.launch import Int, Launch, Pointer
 
 NAME = "hopper"
 _BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes to the roles
+_CLEARED_FIRST = 1 << 22  # floats, at least
 _COUNTER = Pointer(Slot.counters, torch.int32)
 
 
 def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
     if not target.has("wgmma"):
         return f"the Hopper kernels need wgmma, which sm_90a has and {target} lacks"
+    if problem.q.dtype == torch.float32 and not backward:
+        if max(problem.k.shape[3], problem.v.shape[3]) > 128:
+            return "three pieces of a float32 head over 128 do not fit in shared memory"
+        if problem.page_table or problem.k_lengths:
+            return "float32 is cut into pieces beforehand, which would read the whole cache"
+        problem = thirds.as_pieces(problem)
     if problem.q.dtype not in (torch.float16, torch.bfloat16):
-        return f"the Hopper kernels multiply float16 and bfloat16, not {problem.q.dtype}"
+        return f"this Hopper kernel does not multiply {problem.q.dtype}"
     size, most = max(problem.k.shape[3], problem.v.shape[3]), 256 if backward else 512
     if size > most:
         return (
@@ -52,19 +58,34 @@ def _staged_bias_bytes(problem: Problem) -> int:
     return bias.dtype.itemsize if bias and staged else 0
 
 
-def forward_config(problem: Problem, target: Target) -> Config:
+def forward_configs(problem: Problem, target: Target) -> list[Config]:
+    """With narrow heads the softmax takes longer than the products, and a third consumer fills the gaps."""
+    two = _forward_config(problem, target)
+    if two.k_width + two.v_width > 128 or two.q_held < two.pieces:
+        return [two]
+    more = 64 * 2 * (two.q_stages * two.k_width + two.out_width)
+    three = replace(
+        two, tile_m=192, q_held=0, registers=160, share=0.65, shared_bytes=two.shared_bytes + more
+    )
+    return [replace(two, share=0.48), three]
+
+
+def _forward_config(problem: Problem, target: Target) -> Config:
     k_width, v_width = padded(problem.k.shape[3], 64), min(256, padded(problem.v.shape[3], 64))
     tile_m, bias = 128, _staged_bias_bytes(problem)
+    pieces = 3 if problem.q.dtype == torch.float32 else 1
     extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
     # Registers must hold the sums, two blocks of scores, and a bias that threads fetch themselves.
     narrow = v_width == 256 or (problem.bias and not bias and problem.bias.strides[1])
     most_n = 64 if narrow or (problem.page_table and problem.k.shape[1] % 128) else 128
-    in_registers = k_width <= 128 and v_width <= 128 and not extras
-    stages = 4 if k_width + v_width == 128 and not bias else 2
+    held = int(k_width <= 128 and v_width <= 128 and not extras)
+    stages = 4 if k_width + v_width == 128 and not bias and pieces == 1 else 2
+    if pieces > 1:
+        most_n = 64 if v_width == 64 else 32
 
     def config(tile_n: int, q_stages: int, bias: int) -> Config:
-        stage = tile_n * (2 * (k_width + v_width) + tile_m * bias)
-        needed = q_stages * tile_m * k_width * 2 + stages * stage + _BOOKKEEPING_BYTES
+        stage = tile_n * (2 * pieces * (k_width + v_width) + tile_m * bias)
+        needed = q_stages * tile_m * k_width * 2 * pieces + stages * stage + _BOOKKEEPING_BYTES
         parts = -(-problem.v.shape[3] // v_width)
         return Config(
             NAME,
@@ -74,23 +95,26 @@ def forward_config(problem: Problem, target: Target) -> Config:
             v_width,
             stages,
             needed,
+            share=0.7,
             parts=parts,
             staged_bias=bias > 0,
             q_stages=q_stages,
-            q_in_registers=in_registers,
+            q_held=held,
+            pieces=pieces,
         )
 
     menu = (
         config(tile_n, q_stages, staged)
         for staged in (bias, 0)
         for tile_n in (128, 64, 32)
-        for q_stages in ((1,) if in_registers else (2, 1))
+        for q_stages in ((1,) if held == pieces and k_width > 64 else (2, 1))
         if tile_n <= most_n
     )
     best = next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
     # What room is left stages the output, so that consumers need not wait for their stores.
     room = (target.chip.shared_bytes - best.shared_bytes) // (2 * tile_m)
-    mappable = problem.settings.out_dtype in (None, problem.q.dtype) and problem.v.shape[3] % 8 == 0
+    rounded = pieces == 1 and problem.settings.out_dtype in (None, problem.q.dtype)
+    mappable = rounded and problem.v.shape[3] % 8 == 0
     width = next((cols for cols in (v_width, v_width // 2) if mappable and 64 <= cols <= room), 0)
     return replace(best, out_width=width, shared_bytes=best.shared_bytes + 2 * tile_m * width)
 
@@ -131,11 +155,12 @@ def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
 
 def _maps(problem: Problem, config: Config, q_rows: int) -> dict[str, Any]:
     ragged_queries, ragged_keys = bool(problem.q_starts), bool(problem.k_starts or problem.k_lengths)
-    bias = problem.bias if config.staged_bias else None
+    bias, pieces = problem.bias if config.staged_bias else None, config.pieces
+    problem = thirds.as_pieces(problem) if pieces > 1 else problem
     return {
-        "q": mapped.argument(problem.q, q_rows, config.k_width, ragged_queries),
-        "k": mapped.argument(problem.k, config.tile_n, config.k_width, ragged_keys),
-        "v": mapped.argument(problem.v, config.tile_n, config.v_width, ragged_keys),
+        "q": mapped.argument(problem.q, q_rows, config.k_width, ragged_queries, pieces),
+        "k": mapped.argument(problem.k, config.tile_n, config.k_width, ragged_keys, pieces),
+        "v": mapped.argument(problem.v, config.tile_n, config.v_width, ragged_keys, pieces),
         "bias": mapped.argument(bias, q_rows, config.tile_n, ragged_queries) if bias else False,
     }
 
@@ -149,20 +174,31 @@ def _launch(kernel: Any, args: tuple[Any, ...], config: Config, grid: Grid, mach
     problem = grid.problem
     shared = (_scoring(problem, config), sequences.argument(problem), schedule.argument(grid, machine))
     blocks = min(machine.sms, grid.tickets)
-    return Launch(kernel, (*args, *shared), machine.target, blocks, registers=168, dependent=True)
+    return Launch(
+        kernel,
+        (*args, *shared),
+        machine.target,
+        blocks,
+        registers=128 if config.tile_m == 192 else 168,
+        dependent=True,
+    )
 
 
 def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Launch:
     ragged = bool(grid.problem.q_starts)
     inputs = forward.Inputs(
-        **_maps(grid.problem, config, 64),
+        feed=feed.Feed(
+            **_maps(grid.problem, config, 64),
+            counter=_COUNTER,
+            consumers=config.tile_m // 64,
+            staged_bias=config.staged_bias,
+            stages=config.stages,
+            q_stages=config.q_stages,
+        ),
         out=mapped.argument(out, 64, config.out_width, ragged) if config.out_width else False,
-        counter=_COUNTER,
         staged_out=config.out_width > 0,
-        staged_bias=config.staged_bias,
-        stages=config.stages,
-        q_stages=config.q_stages,
-        q_in_registers=config.q_in_registers,
+        q_held=config.q_held,
+        registers=config.registers,
     )
     return _launch(forward.hopper_attention_forward, (inputs, output), config, grid, machine)
 
@@ -171,10 +207,24 @@ def _query_grid(problem: Problem, config: Config) -> Grid:
     return Grid(problem, False, config.tile_m, parts=2)
 
 
+def _places(problem: Problem, config: Config) -> tuple[int, int, int]:
+    """How many tiles of dq are summed, how many of those the main kernel clears, and the floats in each."""
+    heads, tiles = problem.q.shape[0] * problem.heads, _query_grid(problem, config).tiles
+    floats = config.tile_m * config.k_width
+    early = max(heads // 8, -(-_CLEARED_FIRST // (tiles * floats)))
+    return heads * tiles, max(0, heads - early) * tiles, floats
+
+
 def dq_sums(problem: Problem, config: Config) -> int:
-    """How many float32 zeros the backward kernel needs."""
-    tiles = _query_grid(problem, config).tiles
-    return math.prod((problem.q.shape[0], problem.heads, tiles, config.tile_m, config.k_width))
+    """How many float32 the backward kernel needs. Two counters follow the sums."""
+    places, _, floats = _places(problem, config)
+    return places * floats + 16
+
+
+def cleared_first(problem: Problem, config: Config) -> range:
+    """Those that must be zero before it starts."""
+    _, late, floats = _places(problem, config)
+    return range(late * floats, dq_sums(problem, config))
 
 
 def backward_launches(
@@ -194,7 +244,9 @@ def backward_launches(
     )
     queries = _query_grid(problem, config)
     cols = config.tile_m * config.k_width // 128
-    sums = backward.QuerySums(Pointer(Slot.dq_sums, torch.float32), Int(queries.tiles), config.tile_m, cols)
+    places, late, _ = _places(problem, config)
+    sizes = Int(queries.tiles), Int(places), Int(late)
+    sums = dq.QuerySums(Pointer(Slot.dq_sums, torch.float32), *sizes, config.tile_m, cols)
     args: tuple[Any, ...] = (inputs, portable.key_gradients(problem, arrays), sums)
     launches = [
         _launch(backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine)
@@ -202,7 +254,5 @@ def backward_launches(
     if with_dq:
         args = (sums, views.argument(arrays.dq), scores.argument(problem).scale, sequences.argument(problem))
         args += (schedule.argument(queries, machine),)
-        launches.append(
-            Launch(backward.attention_round_dq, args, machine.target, queries.tickets, dependent=True)
-        )
+        launches.append(Launch(dq.attention_round_dq, args, machine.target, queries.tickets, dependent=True))
     return launches

@@ -5,13 +5,11 @@ dk and dv from its registers. With wide heads those sums would not fit, so the c
 scores half the queries, and sums half the columns.
 
 dq needs both consumers' score gradients, so these pass through shared memory. Each consumer adds half of
-the tile's dq to float32 sums in global memory, which lie in the order of its registers.
+the tile's dq to the sums in global memory.
 """
 
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -19,11 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from estoc.device import channel, compat, ptx, tiles
 from estoc.fmha import schedule as schedules
-from estoc.fmha import scores, sequences, softmax, views
-from estoc.fmha.hopper import layouts, mapped, tickets
+from estoc.fmha import scores, sequences, softmax
+from estoc.fmha.hopper import dq as dqs
+from estoc.fmha.hopper import layouts, mapped, ports, tickets
+from estoc.fmha.hopper.dq import QuerySums
 from estoc.fmha.hopper.layouts import ROWS
 from estoc.fmha.portable.backward import KeyGradients
-from estoc.fmha.portable.tiles import query_lines
 from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.scores import Scoring
 from estoc.fmha.sequences import Sequence, Sequences
@@ -45,15 +44,6 @@ class Inputs(NamedTuple):
     lag: Any  # steps by which dq trails, so that neither consumer waits for the other
 
 
-class QuerySums(NamedTuple):
-    """[batch, head, tile, consumer, 64 * cols]"""
-
-    base: Any
-    tiles: Any
-    tile: Any  # queries
-    cols: Any  # of one consumer: half the columns of 64 queries, or all columns of half of 128
-
-
 class Shared(NamedTuple):
     k: Any
     v: Any
@@ -67,6 +57,11 @@ class Shared(NamedTuple):
     weights: Any
     exchange: channel.Channel
     tickets: tickets.Tickets
+
+
+class Ports(NamedTuple):
+    queries: ports.Port
+    exchange: ports.Port
 
 
 @gluon.jit
@@ -85,44 +80,67 @@ def hopper_attention_backward(
         grad,
         mapped.allocate(inputs.bias, inputs.stages) if inputs.staged_bias else q,
         gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], layouts.VECTOR),
-        channel.allocate(inputs.stages, 2),
+        channel.allocate(inputs.stages, 8),
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.with_dq or inputs.wide else q,
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.wide else q,
-        channel.Channel(channel.barriers(inputs.exchanges, 2), channel.barriers(inputs.exchanges, 2)),
-        tickets.allocate(inputs.counter, 2),
+        channel.Channel(channel.barriers(inputs.exchanges, 8), channel.barriers(inputs.exchanges, 8)),
+        tickets.allocate(inputs.counter, 3),
     )
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
-    ptx.wait_for_previous_kernel()
     gl.warp_specialize(
         [
             (_consume, (inputs, result, dq, scoring, all, shared, gl.constexpr(0))),
             (_consume, (inputs, result, dq, scoring, all, shared, gl.constexpr(1))),
-            (_produce, (inputs, scoring, all, schedule, shared)),
+            (_deal, (inputs, dq, all, schedule, shared)),
+            (_stream, (inputs, scoring, all, shared)),
+            (_clear, (inputs, dq)),
         ],
-        [4, 1],
-        [240, 24],
+        [4, 1, 1, 2],
+        [240, 24, 24, 24],
     )
 
 
 @gluon.jit
-def _produce(inputs: Inputs, scoring: Scoring, all: Sequences, schedule: Schedule, shared: Shared) -> None:
-    work, served, step = tickets.redeem(shared.tickets, schedule, all, gl.program_id(0)), 0, 0
+def _deal(inputs: Inputs, dq: QuerySums, all: Sequences, schedule: Schedule, shared: Shared) -> None:
+    work, served = tickets.first(shared.tickets, schedule, all), 0
+    ptx.wait_for_previous_kernel()
     while work.exists:
-        begin, end = sequences.query_blocks(work.sequence, work.first, inputs.k.rows, inputs.q.rows)
+        begin, end = schedules.query_blocks(schedule, work, inputs.q.rows)
+        if inputs.with_dq:
+            dqs.wait_until_clear(dq, dqs.place(dq, all, work.sequence, work.head * all.group.value, 0))
         tickets.send(shared.tickets, served, work, begin, end)
-        if begin == end:
-            _load_keys(inputs, shared, served, work)
-        head, block = work.head * all.group.value, begin
-        for index in range((end - begin) * all.group.value):
+        _load_keys(inputs, shared, served, work)
+        work = tickets.following(shared.tickets, schedule, all, served)
+        served += 1
+    tickets.send(shared.tickets, served, work, 0, 0)
+    ptx.let_next_kernel_start()
+    ptx.retire()
+
+
+@gluon.jit
+def _clear(inputs: Inputs, dq: QuerySums) -> None:
+    if inputs.with_dq:
+        ptx.wait_for_previous_kernel()
+        dqs.clear(dq)
+    ptx.retire()
+
+
+@gluon.jit
+def _stream(inputs: Inputs, scoring: Scoring, all: Sequences, shared: Shared) -> None:
+    ptx.wait_for_previous_kernel()
+    served, step = 0, 0
+    work, begin, end = tickets.receive(shared.tickets, all, served)
+    while work.exists:
+        head, block, steps = work.head * all.group.value, begin, (end - begin) * all.group.value
+        tickets.want(shared.tickets, steps == 0)
+        for index in range(steps):
             _load_queries(inputs, scoring, all, shared, step, work, head, block * inputs.q.rows)
-            if index == 0:  # after the queries, since the last tile holds k's buffer to its end
-                _load_keys(inputs, shared, served, work)
+            tickets.want(shared.tickets, index + 1 == steps)
             head, block = _advance(head, block, begin, end)
             step += 1
         served += 1
-        work = tickets.redeem(shared.tickets, schedule, all, tickets.draw(shared.tickets, schedule))
-    tickets.send(shared.tickets, served, work, 0, 0)
-    ptx.let_next_kernel_start()
+        work, begin, end = tickets.receive(shared.tickets, all, served)
+    ptx.retire()
 
 
 @gluon.jit
@@ -133,8 +151,9 @@ def _advance(head: gl.tensor, block: gl.tensor, begin: gl.tensor, end: gl.tensor
 
 @gluon.jit
 def _load_keys(inputs: Inputs, shared: Shared, served: gl.tensor, work: Work) -> None:
-    full, sequence = channel.acquire(shared.keys, served, inputs.k.size + inputs.v.size), work.sequence
+    sequence = work.sequence
     row, left = sequence.k_start + work.first, sequence.keys - work.first
+    full = channel.acquire(shared.keys, served, inputs.k.size + inputs.v.size)
     mapped.load(inputs.k, sequence.k_batch, work.head, row, 0, left, full, shared.k.index(0))
     mapped.load(inputs.v, sequence.k_batch, work.head, row, 0, left, full, shared.v.index(0))
 
@@ -200,6 +219,8 @@ def _consume(
     wide: gl.constexpr = inputs.wide
     k_cols: gl.constexpr = inputs.k.width // 2 if wide else inputs.k.width
     v_cols: gl.constexpr = inputs.v.width // 2 if wide else inputs.v.width
+    ptx.wait_for_previous_kernel()
+    own = Ports(ports.of(shared.queries), ports.of(shared.exchange))
     served, origin = 0, 0
     work, begin, end = tickets.receive(shared.tickets, all, served)
     while work.exists:
@@ -208,21 +229,25 @@ def _consume(
         key = work.first + (0 if wide else consumer * ROWS)
         dk, dv = layouts.zeros(k_cols), layouts.zeros(v_cols)
         head, block = work.head * all.group.value, begin
-        place = _place(dq, all, sequence, head, block)
+        place = dqs.place(dq, all, sequence, head, block)
         channel.wait(shared.keys, served)
+        first, last = sequences.query_blocks(sequence, key, ROWS, inputs.q.rows)
         for step in range(origin, stop):
-            weights, dscores = _score(
-                inputs, scoring, all, shared, sequence, step, head, block, key, consumer
-            )
-            earlier, place = place, _place(dq, all, sequence, head, block)
+            earlier, place = place, dqs.place(dq, all, sequence, head, block)
             target = earlier if inputs.lag else place
-            dk, dv = _sum(inputs, dq, shared, step, origin, target, weights, dscores, dk, dv, consumer)
+            if inputs.q.rows < inputs.k.rows and (block < first) | (block >= last):
+                _pass(inputs, dq, shared, own, step, origin, target, consumer)
+            else:
+                weights, dscores = _score(
+                    inputs, scoring, all, shared, own, sequence, step, head, block, key, consumer
+                )
+                dk, dv = _sum(
+                    inputs, dq, shared, own, step, origin, target, weights, dscores, dk, dv, consumer
+                )
             head, block = _advance(head, block, begin, end)
         if inputs.lag:
             if origin < stop:
-                part = hopper.warpgroup_mma_wait(0, (_start_dq(dq, shared, stop - 1, consumer),))
-                channel.release(shared.exchange, stop - 1)
-                _add_dq(dq, place, part, True, consumer)
+                _dq_alone(dq, shared, own, stop - 1, place, consumer)
         channel.release(shared.keys, served)
 
         batch, row, left = sequence.k_batch, sequence.k_start + key, sequence.keys - key
@@ -232,6 +257,7 @@ def _consume(
         layouts.store(result.dk, batch, work.head, row, consumer * k_cols * wide, left, dk * scoring.scale)
         served, origin = served + 1, stop
         work, begin, end = tickets.receive(shared.tickets, all, served)
+    ptx.retire()
 
 
 @gluon.jit
@@ -240,6 +266,7 @@ def _score(
     scoring: Scoring,
     all: Sequences,
     shared: Shared,
+    own: Ports,
     sequence: Sequence,
     step: gl.tensor,
     head: gl.tensor,
@@ -252,7 +279,7 @@ def _score(
     count: gl.constexpr = inputs.q.rows // 2 if wide else inputs.q.rows
     layout: gl.constexpr = tiles.wgmma_sums(count)
     stage = channel.stage(shared.queries, step)
-    channel.wait(shared.queries, step)
+    ports.wait(own.queries, step)
     q, grad = (
         _half(shared.q.index(stage), consumer, 0, wide),
         _half(shared.grad.index(stage), consumer, 0, wide),
@@ -268,12 +295,14 @@ def _score(
         bias = _half(shared.bias.index(stage), consumer, 0 if wide else 1, True).permute((1, 0)).load(layout)
     else:
         bias = scores.load_bias(scoring, sequence, head, rows, keys)
-    on_edge = sequences.crosses_edge(sequence, row, count, key, ROWS)
-    logits, slope = scores.logits(scoring, sequence, products, bias, rows, keys, on_edge)
+    logits, slope = scores.unmasked(scoring, products, bias)
+    if sequences.crosses_edge(sequence, row, count, key, ROWS):
+        begin, end = sequences.seen_by(sequence, keys)
+        logits = layouts.hide_outside(logits, across, begin - row, end - row)
     shift = _half(shared.saved.index(2 * stage), consumer, 0, wide).load(gl.SliceLayout(0, layout))
     weights = softmax.weights(scoring, logits, shift[None, :])
     if count > ROWS:  # this has passed, but its branch keeps ptxas from holding shift and delta at once
-        channel.wait(shared.queries, step)
+        ports.wait(own.queries, step)
     delta = _half(shared.saved.index(2 * stage + 1), consumer, 0, wide).load(gl.SliceLayout(0, layout))
     dweights = hopper.warpgroup_mma_wait(0, (second,))
     weights, dlogits = scores.gradients(
@@ -287,6 +316,7 @@ def _sum(
     inputs: Inputs,
     dq: QuerySums,
     shared: Shared,
+    own: Ports,
     step: gl.tensor,
     origin: gl.tensor,
     place: gl.tensor,
@@ -304,10 +334,10 @@ def _sum(
         _half(shared.grad.index(stage), consumer, 1, wide),
     )
     if wide:
-        channel.wait_until_free(shared.exchange, step)
+        ports.wait_until_free(own.exchange, step)
         _half(shared.weights.index(swap), consumer, 1, True).store(weights)
-        _publish(shared, step, dscores, consumer, 1)
-        channel.wait(shared.exchange, step)
+        _publish(shared, own, step, dscores, consumer, 1)
+        ports.wait(own.exchange, step)
         p, ds = shared.weights.index(swap), shared.dscores.index(swap)
         dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
     else:
@@ -315,76 +345,67 @@ def _sum(
         ds = gl.convert_layout(dscores, layouts.left_operand(dk.shape[1]))
         dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
         if inputs.with_dq:
-            channel.wait_until_free(shared.exchange, step)
-            _publish(shared, step, dscores, consumer, 0)
+            ports.wait_until_free(own.exchange, step)
+            _publish(shared, own, step, dscores, consumer, 0)
     # A tile's first step has none to trail. It multiplies its own and drops that, as a branch would
     # make the assembler serialise the MMAs.
     due = step - inputs.lag >= origin
     if inputs.with_dq:
-        part = _start_dq(dq, shared, gl.maximum(step - inputs.lag, origin), consumer)
+        part = _start_dq(dq, shared, own, gl.maximum(step - inputs.lag, origin), consumer)
     dk = hopper.warpgroup_mma(ds, q, dk, is_async=True)
     if inputs.with_dq:
-        _add_dq(dq, place, hopper.warpgroup_mma_wait(1, (part,)), due, consumer)
+        dqs.add(dq, place, hopper.warpgroup_mma_wait(1, (part,)), due, consumer)
     dk, dv, p, ds = hopper.warpgroup_mma_wait(0, (dk, dv, p, ds))
-    channel.release(shared.queries, step)
+    ports.release(own.queries, step)
     if inputs.with_dq or wide:
-        channel.release(shared.exchange, step - inputs.lag, due)
+        if due:
+            ports.release(own.exchange, step - inputs.lag)
     return dk, dv
 
 
 @gluon.jit
+def _pass(
+    inputs: Inputs,
+    dq: QuerySums,
+    shared: Shared,
+    own: Ports,
+    step: gl.tensor,
+    origin: gl.tensor,
+    place: gl.tensor,
+    consumer: gl.constexpr,
+) -> None:
+    """A step whose queries see only the other consumer's keys. Just the share of dq is left."""
+    ports.wait(own.queries, step)
+    ports.release(own.queries, step)
+    if inputs.with_dq:
+        ports.wait_until_free(own.exchange, step)
+        _publish(shared, own, step, layouts.zeros(inputs.q.rows).to(shared.dscores.dtype), consumer, 0)
+        if step - inputs.lag >= origin:
+            _dq_alone(dq, shared, own, step - inputs.lag, place, consumer)
+
+
+@gluon.jit
+def _dq_alone(
+    dq: QuerySums, shared: Shared, own: Ports, step: gl.tensor, place: gl.tensor, consumer: gl.constexpr
+) -> None:
+    part = hopper.warpgroup_mma_wait(0, (_start_dq(dq, shared, own, step, consumer),))
+    ports.release(own.exchange, step)
+    dqs.add(dq, place, part, True, consumer)
+
+
+@gluon.jit
 def _publish(
-    shared: Shared, step: gl.tensor, dscores: gl.tensor, consumer: gl.constexpr, dim: gl.constexpr
+    shared: Shared, own: Ports, step: gl.tensor, dscores: gl.tensor, consumer: gl.constexpr, dim: gl.constexpr
 ) -> None:
     _half(shared.dscores.index(channel.stage(shared.exchange, step)), consumer, dim, True).store(dscores)
     hopper.fence_async_shared()
-    channel.publish(shared.exchange, step)
+    ports.publish(own.exchange, step)
 
 
 @gluon.jit
-def _start_dq(dq: QuerySums, shared: Shared, step: gl.tensor, consumer: gl.constexpr) -> gl.tensor:
-    channel.wait(shared.exchange, step)
+def _start_dq(
+    dq: QuerySums, shared: Shared, own: Ports, step: gl.tensor, consumer: gl.constexpr
+) -> gl.tensor:
+    ports.wait(own.exchange, step)
     dscores = _half(shared.dscores.index(channel.stage(shared.exchange, step)), consumer, 1, dq.tile > ROWS)
     return _start(dscores.permute((1, 0)), _half(_held(shared.k, step), consumer, 1, dq.tile == ROWS))
-
-
-@triton.jit
-def _place(dq: QuerySums, all: Sequences, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """The number of a query tile among the sums."""
-    if all.has_q_starts:
-        block += schedules.first_tile(sequence.q_start, sequence.number, dq.tile)
-    return (sequence.q_batch * all.heads + head) * dq.tiles + block
-
-
-@triton.jit
-def _sums_of(dq: QuerySums, place: tl.tensor, consumer: tl.tensor) -> tl.tensor:
-    return dq.base + (place.to(tl.int64) * 2 + consumer) * (ROWS * dq.cols)
-
-
-@gluon.jit
-def _add_dq(dq: QuerySums, place: gl.tensor, part: gl.tensor, due: gl.tensor, consumer: gl.constexpr) -> None:
-    """Only renames registers, so each thread adds 16 bytes and each warp 512 in a row."""
-    layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    flat = part.reshape(4, 2, 8, dq.cols // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(ROWS * dq.cols)
-    at = _sums_of(dq, place, consumer) + gl.arange(0, ROWS * dq.cols, layout)
-    if due:
-        gl.atomic_add(at, gl.convert_layout(flat, layout, assert_trivial=True), sem="relaxed")
-
-
-@triton.jit
-def attention_round_dq(
-    dq: QuerySums, result: views.View, scale: tl.tensor, all: Sequences, schedule: Schedule
-) -> None:
-    """Each block puts one consumer's sums back in order, scales them and rounds them."""
-    work = schedules.start(schedule, all, tl.program_id(0))
-    sequence, consumer = work.sequence, work.part
-    row = work.first + (consumer * ROWS if dq.tile > ROWS else 0)
-    if row < sequence.queries:
-        # Rows outside every sequence borrow a neighbour's number, and with it its sums.
-        seen = sequence.low <= sequence.high
-        place = _place(dq, all, sequence, work.head, work.first // dq.tile)
-        flat = tl.load(_sums_of(dq, place, consumer) + tl.arange(0, ROWS * dq.cols), seen, 0.0)
-        tile = flat.reshape(dq.cols // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, dq.cols)
-        dims = (0 if dq.tile > ROWS else consumer * dq.cols) + tl.arange(0, dq.cols)[None, :]
-        at = query_lines(result, sequence, work.head, row + tl.arange(0, ROWS)[:, None])
-        views.store(result, at, dims, tile * scale)

@@ -29,6 +29,7 @@ class Mapped(NamedTuple):
     rows: Any
     width: Any
     size: Any  # of a tile, in bytes
+    pieces: Any  # of float32, which count as batch entries; or 1
     ragged: Any
 
 
@@ -38,7 +39,7 @@ def can_be_ragged(array: Array) -> bool:
     return not rest and array.shape[0] * batch_rows + array.shape[1] < _LONG.value and by_row < _WRAP
 
 
-def argument(array: Array, rows: int, width: int, ragged: bool) -> Mapped:
+def argument(array: Array, rows: int, width: int, ragged: bool, pieces: int = 1) -> Mapped:
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     batch, length, heads = (
         size if stride else 1 for size, stride in zip(array.shape, array.strides[:3], strict=False)
@@ -51,7 +52,7 @@ def argument(array: Array, rows: int, width: int, ragged: bool) -> Mapped:
         strides = (_WRAP - by_row, by_row, *strides[1:])
     tma = TensorMap(array.slot, array.dtype, shape, strides, (*[1] * (len(shape) - 2), rows, width))
     batch_rows = Int(array.strides[0] // by_row if ragged else 0)
-    return Mapped(tma, batch_rows, rows, width, rows * width * array.dtype.itemsize, ragged)
+    return Mapped(tma, batch_rows, rows, width, rows * width * array.dtype.itemsize, pieces, ragged)
 
 
 @gluon.jit

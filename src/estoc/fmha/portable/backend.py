@@ -94,7 +94,7 @@ def _over_keys(config: Config, stays: int, streams: int) -> Config:
     return replace(config, tile_m=streams, tile_n=stays)
 
 
-def forward_config(problem: Problem, target: Target) -> Config:
+def forward_configs(problem: Problem, target: Target) -> list[Config]:
     start, queries = _start(problem, False), problem.typical_lengths[0]
     line = max(start.k_width, start.v_width) * problem.q.dtype.itemsize
     keys = 64 if line <= 256 else 32
@@ -108,9 +108,12 @@ def forward_config(problem: Problem, target: Target) -> Config:
         shapes = [(128, keys, warps, 3), (128, keys, warps, 2), (128, 32, warps, 2), *shapes]
     config = _first_fit(problem, target, start, shapes, start.k_width, _over_queries)
     if queries > FEW_QUERIES:
-        return config
+        return [config]
     pack = max(heads for heads in range(1, config.tile_m + 1) if problem.group % heads == 0)
-    return replace(config, pack=pack)
+    lined = problem.k.strides[3] == problem.v.strides[3] == 1
+    guessable = target.has("pdl") and lined and not problem.q_starts and not problem.packed_keys
+    guessable &= not problem.bias or problem.additive
+    return [replace(config, pack=pack, ahead=128 * guessable)]
 
 
 def backward_config(problem: Problem, target: Target, with_dq: bool = False) -> Config:
@@ -131,7 +134,9 @@ def dq_config(problem: Problem, target: Target) -> Config:
 
 def _inputs(problem: Problem, config: Config) -> tiles.Inputs:
     q, k, v = map(views.argument, (problem.q, problem.k, problem.v))
-    return tiles.Inputs(q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.chunk)
+    return tiles.Inputs(
+        q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.ahead, config.chunk
+    )
 
 
 def _launch(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, machine: Machine) -> Launch:
@@ -160,22 +165,32 @@ def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machi
     return _launch(forward.attention_forward, (output,), config, grid, machine)
 
 
-def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine) -> Launch:
+def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine, cleared: range) -> Launch:
     count, dependent = problem.q.shape[0] * problem.queries * problem.heads, machine.target.has("pdl")
     width = min(128, padded(problem.v.shape[3], 16))
     height = 4096 // width
+    blocks, step = -(-count // height), backward.CLEARED.value
+    each = Int(-(-len(cleared) // (blocks * step)) * step, 16)
+    zeros = backward.Zeros(
+        Pointer(Slot.dq_sums, torch.float32),
+        Int(cleared.start, 16, 64),
+        Int(cleared.stop, 16, 64),
+        each,
+        bool(cleared),
+    )
     args = (
         *map(views.argument, (arrays.out, arrays.grad)),
         Pointer(Slot.grad_lse, torch.float32, aligned=False),
         SAVED.delta,
         sequences.argument(problem),
         Int(count),
+        zeros,
         arrays.grad_lse,
         height,
         width,
         dependent,
     )
-    return Launch(backward.attention_delta, args, machine.target, -(-count // height), dependent=dependent)
+    return Launch(backward.attention_delta, args, machine.target, blocks, dependent=dependent)
 
 
 def key_gradients(problem: Problem, arrays: BackwardArrays) -> backward.KeyGradients:

@@ -26,6 +26,19 @@ class QueryGradients(NamedTuple):
     refines: Any  # correct delta, and make no gradient
 
 
+CLEARED = tl.constexpr(512)  # floats at a time
+
+
+class Zeros(NamedTuple):
+    """Sums that the next kernel adds to. Clearing them here saves a launch."""
+
+    base: Any
+    begin: Any
+    end: Any
+    each: Any  # for one block
+    wanted: Any
+
+
 @triton.jit
 def attention_delta(
     out: View,
@@ -34,6 +47,7 @@ def attention_delta(
     delta: tl.tensor,
     all: sequences.Sequences,
     count: tl.tensor,
+    zeros: Zeros,
     has_grad_lse: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
@@ -47,6 +61,11 @@ def attention_delta(
     batch, rows, valid = token // all.queries, token % all.queries, index < count
     out_at = views.lines(out, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
     grad_at = views.lines(grad, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
+    if zeros.wanted:
+        start = zeros.begin + tl.program_id(0).to(tl.int64) * zeros.each
+        for done in range(0, zeros.each, CLEARED):
+            place = start + done + tl.arange(0, CLEARED)
+            tl.store(zeros.base + place, 0.0, place < zeros.end)
     sums = tl.zeros((height, width), tl.float32)
     for first in range(0, out.size, width):
         dims = first + tl.arange(0, width)[None, :]
@@ -79,7 +98,7 @@ def attention_dk_dv(
 
     dk = tl.zeros((inputs.tile_n, inputs.k_width), tl.float32)
     dv = tl.zeros((inputs.tile_n, inputs.v_width), tl.float32)
-    begin, end = sequences.query_blocks(sequence, work.first, inputs.tile_n, inputs.tile_m)
+    begin, end = schedules.query_blocks(schedule, work, inputs.tile_m)
     for head in range(work.head * all.group.value, (work.head + 1) * all.group.value):
         for block in range(begin, end):
             row = block * inputs.tile_m

@@ -3,11 +3,29 @@
 import triton
 import triton.language as tl
 
+from estoc.device import ptx
 from estoc.device.divide import divide
 from estoc.fmha import output as outputs
 from estoc.fmha import schedule as schedules
 from estoc.fmha import scores, sequences, softmax, views
 from estoc.fmha.portable import tiles
+
+
+@triton.jit
+def _prefetch(
+    inputs: tiles.Inputs, all: sequences.Sequences, schedule: schedules.Schedule, pack: tl.constexpr
+) -> None:
+    """Keep memory busy while the previous kernel ends."""
+    work = schedules.work(schedule, all, tl.program_id(0), True)
+    begin, end = schedules.key_blocks(schedule, work, inputs.tile_n)
+    keys, head = begin * inputs.tile_n + tl.arange(0, inputs.ahead), divide(work.head * pack, all.group)
+    batch, rows = sequences.locate_keys(all, work.sequence, keys, True)
+    valid = keys < tl.minimum(work.sequence.keys, end * inputs.tile_n)
+    line: tl.constexpr = 1024 // inputs.k.base.dtype.element_ty.primitive_bitwidth  # of the cache
+    for dim in tl.static_range(0, inputs.k.size, line):
+        ptx.prefetch(views.lines(inputs.k, batch, rows, head, valid).starts + dim, valid)
+    for dim in tl.static_range(0, inputs.v.size, line):
+        ptx.prefetch(views.lines(inputs.v, batch, rows, head, valid).starts + dim, valid)
 
 
 @triton.jit
@@ -18,6 +36,8 @@ def attention_forward(
     all: sequences.Sequences,
     schedule: schedules.Schedule,
 ) -> None:
+    if inputs.ahead:
+        _prefetch(inputs, all, schedule, output.pack)
     work = schedules.start(schedule, all, tl.program_id(0))
     sequence = work.sequence
     rows = outputs.tile_rows(output, work, tl.arange(0, inputs.tile_m))

@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     tile_n: Any  # keys
     k_width: Any  # columns of q and k that a tile holds
     v_width: Any
+    ahead: Any  # keys that a block pulls into the L2 while the previous kernel ends
     chunk: Any  # for heads too wide to hold: the columns that `scores` reads at a time
 
 
