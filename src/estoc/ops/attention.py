@@ -66,10 +66,11 @@ def request(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> tuple[Operands
     """`attention`'s arguments, sorted and checked."""
     mask = arguments.pop("mask", None)
     operands = Operands(q, k, v, *(arguments.pop(name, None) for name in Operands._fields[3:]))
-    if unknown := arguments.keys() - Settings._fields[:-1]:
+    if unknown := [name for name in arguments if name not in Settings._fields[:-1]]:
         raise TypeError(f"attention has no argument {min(unknown)!r}")
     settings = Settings(**arguments)
-    checks.check(operands, settings)
+    if not is_traced(q):  # the operator checks when it runs
+        checks.check(operands, settings)
     return operands if mask is None else _with_mask(operands, settings, mask), settings
 
 
@@ -91,10 +92,13 @@ def attention_backward(
     """
     with torch.no_grad():
         operands, settings = request(q, k, v, **arguments)
-        checks.check_saved(operands, settings, grad=grad, out=out, lse=lse, grad_lse=grad_lse)
-        checks.check_indices(operands)
         checks.require(operands.additive or not bias_grad, "bias_grad needs a float bias")
-        found = call.backward(operands, settings, Results(out, lse), grad, grad_lse, bias_grad)
+        if is_traced(q):
+            found = traced.backward(operands, settings, Results(out, lse), grad, grad_lse, bias_grad)
+        else:
+            checks.check_saved(operands, settings, grad=grad, out=out, lse=lse, grad_lse=grad_lse)
+            checks.check_indices(operands)
+            found = call.backward(operands, settings, Results(out, lse), grad, grad_lse, bias_grad)
         return (
             found
             if found.bias is None

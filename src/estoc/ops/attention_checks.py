@@ -122,7 +122,7 @@ def _check_sequences(operands: Operands) -> None:
 
 def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     sides = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    fits = tensor.dim() <= len(shape) and all(size in (1, full) for size, full in sides)
+    fits = tensor.dim() <= len(shape) and all(size == 1 or size == full for size, full in sides)
     require(fits, f"{name} of shape {list(tensor.shape)} does not broadcast to the scores, {list(shape)}")
 
 
