@@ -108,6 +108,14 @@ def test_integer_sums_are_exact_beyond_float32(family, pair):
         assert torch.equal(result.double(), expected(a, b))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_integer_sums_wrap(backend):
+    a = torch.full((64, 2**17 + 128), -128, dtype=torch.int8, device="cuda")
+    result = estoc.matmul(a, a.T, decomposition="data_parallel", backend=backend)
+    assert (result == 2**14 * a.shape[1] - 2**32).all()
+
+
 def test_fp8_sums_are_promoted_unless_asked_not_to_be(family):
     """Left in the tensor cores, each 1 is lost beside 65536."""
     a = torch.ones(64, 16384)

@@ -19,6 +19,7 @@ _TILES_8_BIT = ((128, 128, 128), (128, 64, 128), (64, 64, 128), (32, 64, 128), (
 _TILES_32_BIT = ((64, 64, 16), (32, 32, 32))
 _SCALED_TILE = (128, 128, 128)  # Triton emulates `tl.dot_scaled` for some others
 _DECODED_DEPTH = 64  # of two operands at once
+_SATURATING_K = 2**17  # from here int8 sums can overflow, and Triton's would saturate instead of wrapping
 _PROMOTION = 128  # of K, after which FP8 sums leave the tensor cores
 
 
@@ -90,7 +91,7 @@ def _is_native(problem: Problem, target: Target) -> bool:
     if problem.kind != "narrow" or any(_folds(side, problem) for side in sides):
         return False
     if all(side.dtype == torch.int8 for side in sides):
-        return target.has("tcgen05_int8") or not target.has("tcgen05")
+        return problem.k < _SATURATING_K and (target.has("tcgen05_int8") or not target.has("tcgen05"))
     return all(side.dtype.is_floating_point for side in sides) and target.has("fp8")
 
 
