@@ -154,9 +154,9 @@ def test_illegal_configurations_are_explained(hopper, options, message):
 )
 def test_kernels_compile_to_the_tensor_cores(target, name, instruction):
     (dtype, options), target = TYPES[name], arch.resolve(target)
-    x = torch.empty(4096, 4096, dtype=dtype, device="meta")
+    x = torch.empty(4096, 4099, dtype=dtype, device="meta")
     choice = estoc.explain(estoc.linear, x, estoc.sparsify(x), arch=target, **options).choice
-    binary = cache.binary_for(choice.launch(target))
+    *_, binary = (cache.binary_for(each.launch(target)) for each in (*choice.passes, choice))
     assert instruction in binary.ptx
     assert "serialized" not in binary.log
     assert binary.resources.spill_bytes <= 256

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -85,6 +86,8 @@ def _as_lines(matrix: Matrix) -> Matrix:
 
 
 def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:
+    if source.dtype.itemsize == 1:  # Triton cannot fill FP8 with zeros, and lacks the type before sm_89
+        source, target = (replace(each, dtype=torch.uint8) for each in (source, target))
     outer, inner = problem.copies(source)
     down = cdiv(target.shape[0], _LINES.value)
     across = cdiv(target.shape[1] * target.dtype.itemsize, 8 * _WORDS.value)
