@@ -51,6 +51,7 @@ class TensorMap:
     parts: int = 1  # a team fetches a block in this many equal runs of lines
     # In shared memory. Padded FP4 has a gap of 8 bytes after every 16 codes, and `block` leaves out the gaps.
     form: Literal["swizzled", "plain", "padded_fp4"] = "swizzled"
+    lines: int = 0  # if not zero, a load takes only the block's first so many
     tf32: bool = False  # round float32 to nearest on the way in; the tensor cores would truncate it
 
     @property

@@ -18,7 +18,7 @@ def encode(tensor: TensorMap, destination: int) -> None:
     size = tensor.dtype.itemsize
     box = (
         *tensor.block[:-2],
-        tensor.block[-2] // tensor.parts,
+        tensor.lines or tensor.block[-2] // tensor.parts,
         tensor.swizzle_bytes // size or tensor.block[-1],
     )
     swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
