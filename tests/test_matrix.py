@@ -20,7 +20,7 @@ from estoc.runtime import cache, compiler, executor
 pytestmark = pytest.mark.compiles
 
 RELATIVES = {87: 80, 103: 100, 110: 100, 121: 120}
-ONLY_IN_GLUON = (103, 110)  # plain Triton picks other reductions for these
+PARTLY_ALIKE = (103, 110)  # only in the Blackwell product, since Triton picks their reductions differently
 TUNED = {"hopper": "wgmma", "blackwell": "tcgen05"}
 KNOWN_TO_SPILL = ("gemm/hopper/fp8", "gemm/hopper/fp8_block", "fmha/hopper")
 ONLY_PORTABLE = [f"gemm/blackwell/{name}" for name in ("fp8_block", "weight_only", "sparse")]
@@ -38,7 +38,8 @@ def instruction(target, backend, operands):
     """A pattern for the tensor-core instruction. Where a chip lacks a type, a 16-bit one stands in."""
     if operands == "sparse":
         return r"wgmma\.mma_async\.sp" if backend == "hopper" else r"mma\.sp\S*m16n8k32"
-    if target.has("tcgen05"):
+    # On Thor, Triton leaves its own INT8 products to the older instruction.
+    if target.has("tcgen05") and (target.sm, backend, operands) != (110, "portable", "int8"):
         kinds = {
             "tf32": "tf32",
             "fp8": "f8f6f4",
@@ -91,7 +92,7 @@ def compiled(job, verifies=False):
     lent = {
         cache.key(replace(launch, target=target)): launch
         for launch in replace(job, target=relative_of(target)).launches()
-        if target.sm not in ONLY_IN_GLUON or launch.kernel.is_gluon()
+        if target.sm not in PARTLY_ALIKE or launch.kernel.__name__ == "blackwell_gemm"
     }
     for launch in job.launches():
         binary = cache.binary_for(source := lent.get(cache.key(launch), launch))

@@ -80,6 +80,8 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
         yield from _with_addends(backend, device, shape)
     if operands == "fp32":
         yield from _every_piece(backend, device)
+    if operands in ("fp32", "fp8"):
+        yield _long_sums(backend, device, torch.float32 if operands == "fp32" else torch.float8_e4m3fn)
 
 
 def _linear(
@@ -101,6 +103,17 @@ def _with_addends(backend: str, device: str, shape: tuple[int, int, int]) -> Ite
 
     a, b = a.new_empty(3, 1, 136, 72).random_(-4, 5), a.new_empty(1, 2, 72, 136).random_(-4, 5)
     yield Case("a broadcast batch", partial(estoc.matmul, a, b, backend=backend), a.double() @ b.double())
+
+
+def _long_sums(backend: str, device: str, dtype: torch.dtype) -> Case:
+    """Tensor cores truncate, and some keep only 14 bits. Terms of one sign show what that leaves."""
+    values = torch.rand(2, 64, 4096, device=device)
+    a, b = values if dtype == torch.float32 else (values * 5).floor().to(dtype)
+    exact, precision = a.double() @ b.double().T, "bf16x6" if dtype == torch.float32 else None
+    call = partial(
+        estoc.linear, a, b, out_dtype=torch.float32, backend=backend, precision=precision, splits=1
+    )
+    return Case("long sums of one sign", call, exact, 2**-19 * float(exact.max()))
 
 
 def _every_piece(backend: str, device: str) -> Iterator[Case]:

@@ -46,6 +46,7 @@ class Blackwell:
 
     name = "blackwell"
     kinds: tuple[Kind, ...] = ("dense",)
+    widest_chunk = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("tcgen05"):
@@ -111,7 +112,7 @@ class Blackwell:
 
     def _staging(self, config: Config, problem: Problem) -> tuple[int, int]:
         """The columns of a chunk on its way out, and how many buffers those have."""
-        cols = min(self.strip_cols(config, problem), 128 // problem.out.dtype.itemsize)
+        cols = min(self.strip_cols(config, problem), self.widest_chunk, 128 // problem.out.dtype.itemsize)
         return cols, min(2, config.tile[1] // cols)
 
     def stage_bytes(self, config: Config, problem: Problem) -> int:

@@ -36,6 +36,7 @@ class Split(Blackwell):
     """float32 in bfloat16 pieces. Tensor cores truncate their sums, so those hold only a short run of K."""
 
     kinds: tuple[Kind, ...] = ("fp32",)
+    widest_chunk = 16  # the repair needs several registers for each column of a chunk
 
     def operands_rule(self, problem: Problem, target: Target) -> str | None:
         return pieces.refusal(problem, "the Blackwell kernels")
@@ -58,7 +59,7 @@ class Split(Blackwell):
         return 4  # the MMAs get further ahead while a tile is written
 
     def strip_cols(self, config: Config, problem: Problem) -> int:
-        return min(config.tile[1], 32)  # the repair needs as many registers again
+        return min(config.tile[1], 64)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         a = tuple(a_feed(config, problem, piece) for piece in problem.a.pieces)
