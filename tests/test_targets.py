@@ -61,10 +61,14 @@ def test_lists_of_targets(names, builds):
     assert [list(map(str, targets)) for targets in arch.serving(names).values()] == builds
 
 
-def test_the_portable_kernel_in_the_simulator(target):
-    a, b = torch.randint(-4, 5, (136, 200)).half(), torch.randint(-4, 5, (200, 72)).half()
-    with estoc.simulate(target, sms=4):
-        assert_product(estoc.matmul(a, b, backend="portable", splits=2), a, b)
+def test_every_family_in_the_simulator(target):
+    with estoc.simulate(target, sms=2):
+        absent = trial.skipped(list(trial.FAMILIES), "cpu")
+        assert not [name for name in absent if "portable" in name]
+        for name in trial.FAMILIES:
+            if name not in absent:
+                case = next(trial.FAMILIES[name].cases("cpu"))
+                assert trial.holds(case), f"{name}: {case.name}"
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def run(name: str, device: str) -> Outcome:
     torch.manual_seed(0)
     count = 0
     for count, case in enumerate(family.cases(device), 1):
-        if not all(_holds(case) for _ in range(_REPEATS[device])):
+        if not all(holds(case) for _ in range(_REPEATS[device])):
             return outcome("FAILED", f"wrong result: {case.name}", count)
 
     speedup = _speedup(family) if machine.real and family.backend != "portable" else None
@@ -117,7 +117,7 @@ def run(name: str, device: str) -> Outcome:
     return outcome("passed", note, count, speedup)
 
 
-def _holds(case: cases.Case) -> bool:
+def holds(case: cases.Case) -> bool:
     result = case.call()
     right = torch.allclose(result, case.expected.to(result.dtype), 0, case.tolerance, equal_nan=True)
     result.fill_(torch.nan if result.is_floating_point() else -1)  # the next output may get this memory
