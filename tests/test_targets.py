@@ -65,10 +65,15 @@ def test_every_family_in_the_simulator(target):
     with estoc.simulate(target, sms=2):
         absent = trial.skipped(list(trial.FAMILIES), "cpu")
         assert not [name for name in absent if "portable" in name]
-        for name in trial.FAMILIES:
-            if name not in absent:
-                case = next(trial.FAMILIES[name].cases("cpu"))
-                assert trial.holds(case), f"{name}: {case.name}"
+        for name in sorted(trial.FAMILIES.keys() - absent.keys()):
+            operation, backend, *operands = name.split("/")
+            if operation == "gemm":
+                each = cases.OPERANDS[operands[0]][0]
+                options = {"backend": backend, "precision": each.precision, "splits": 2}
+                case = cases.linear(each, "cpu", (24, 40, 384), "TN", **options)
+            else:
+                case = next(cases.attention(backend, "cpu"))
+            assert trial.holds(case), f"{name}: {case.name}"
 
 
 @pytest.fixture

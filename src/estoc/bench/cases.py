@@ -63,7 +63,7 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
     # Ragged sizes, which on a GPU fill it several times over. With this K, FP4 multiplies FP8 in place.
     m, n, k = shape = (3344, 3728, 896) if device == "cuda" else (272, 144, 384)
     for index, each in enumerate(OPERANDS[operands]):
-        make = partial(_linear, each, device, backend=backend, precision=each.precision)
+        make = partial(linear, each, device, backend=backend, precision=each.precision)
         case = make(shape, "TN")
         assert isinstance(case.call, partial)
         choices = estoc.explain(estoc.linear, *case.call.args, **case.call.keywords).choices
@@ -84,7 +84,7 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
         yield _long_sums(backend, device, torch.float32 if operands == "fp32" else torch.float8_e4m3fn)
 
 
-def _linear(
+def linear(
     operands: Operands, device: str, shape: tuple[int, int, int], layout: str, **options: Any
 ) -> Case:
     x, weight = samples.layer(shape, layout, operands.types, device, partial(samples.exact, largest=4))
