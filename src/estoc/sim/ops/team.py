@@ -64,7 +64,7 @@ def wait(barrier: Any, phase: Any) -> Steps:
 
 @models(ptx.expect)
 def expect(barrier: Any, size: int) -> Steps:
-    return mbarrier.expect(item(barrier), size)
+    return mbarrier.expect(item(barrier), int(size))
 
 
 @models(ptx.arrive_in_team)
@@ -85,6 +85,7 @@ def load_for_team(tma: Any, at: Any, barrier: Any, buffer: Any, line: Any, recei
         raise SimulationError(
             "invalid", f"{lines} lines cannot go to mask {receivers:b} of {len(blocks)} blocks"
         )
+    lines = descriptor.map.lines or lines
     in_tensor, in_box = descriptor.clip("TMA load", at, buffer)
     if descriptor.memory.written:
         descriptor.memory.follow_writes(role, "TMA load", descriptor.offsets(in_tensor))
