@@ -84,9 +84,7 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
         yield _long_sums(backend, device, torch.float32 if operands == "fp32" else torch.float8_e4m3fn)
 
 
-def linear(
-    operands: Operands, device: str, shape: tuple[int, int, int], layout: str, **options: Any
-) -> Case:
+def linear(operands: Operands, device: str, shape: tuple[int, int, int], layout: str, **options: Any) -> Case:
     x, weight = samples.layer(shape, layout, operands.types, device, partial(samples.exact, largest=4))
     dtype = torch.int32 if samples.default_result(*operands.types) == torch.int32 else torch.float32
     exact = packed.dense(x, torch.float64) @ packed.dense(weight, torch.float64).T
