@@ -15,7 +15,7 @@ from estoc.gemm.reading import Reading
 from estoc.gemm.sparse import hopper_step, operands
 
 # Rows of the weight, rows of x, and the bytes of x's lines in one step.
-_LARGE = ((256, 192, 128), (128, 256, 128), (128, 128, 256))
+_LARGE = ((256, 192, 128), (128, 256, 128), (256, 128, 128), (128, 128, 256))
 _LARGE_PROMOTED = ((128, 192, 128), (128, 128, 256))
 _SMALL = ((64, 128, 256), (64, 96, 128), (128, 64, 256), (64, 64, 256), (64, 32, 256), (64, 16, 256))
 _DEEP = ((64, 32, 512), (64, 16, 512))  # longer runs from memory, for a weight that takes long to read
@@ -66,8 +66,11 @@ class HopperSparse(backend.Hopper):
         load = estimate.load_of(config, problem, partition, machine)
         m, n, k = config.tile
         depth = k * problem.a.dtype.itemsize / 128
+        # Shared memory sets the pace: an MMA reads its 64 kept rows as well as x's.
         load = load._replace(mmas=m * (n + 32) * depth / 64**2 * 0.55, narrow_mmas=0)
-        return estimate.microseconds(load, estimate.RATES)
+        # At the power limit, the SMs that a large cluster strands are not made up for by the clock.
+        stranding = 1 + 0.05 * load.long * (config.blocks > 2)
+        return stranding * estimate.microseconds(load, estimate.RATES)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         assert problem.a.metadata

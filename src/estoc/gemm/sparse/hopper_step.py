@@ -75,17 +75,23 @@ def multiply(
 ) -> gl.tuple:
     """An MMA holds its metadata's register until it ends. So one half of a step runs while the next loads."""
     addresses, sums, always = _addresses(mainloop, ring), _zeros(mainloop, chunk_cols), True
+    pending: gl.constexpr = 1 if mainloop.stages > 3 else 0  # a short ring cannot spare a stage for it
     end = first + (work.k_end - work.k_begin)
     for step in range(first, end):
         stage = rings.wait(ring, step)
         upper = _start(mainloop, addresses, stage, consumer, 0, sums[0], always)
         lower = sparse_wgmma.wait(1, sums[1] if len(sums) == 2 else upper)
         lower = _start(mainloop, addresses, stage, consumer, 1, lower, always)
-        rings.release(mainloop, ring, step - 1, step > first)
-        sums = (sparse_wgmma.wait(1, upper), lower) if len(sums) == 2 else (sparse_wgmma.wait(1, lower),)
+        if pending:
+            rings.release(mainloop, ring, step - 1, step > first)
+        lower = sparse_wgmma.wait(pending, lower)
+        sums = (sparse_wgmma.wait(pending, upper), lower) if len(sums) == 2 else (lower,)
+        if not pending:
+            rings.release(mainloop, ring, step)
     rings.pass_turn(mainloop, ring, consumer)
     sums = [sparse_wgmma.wait(0, each) for each in sums]
-    rings.release(mainloop, ring, end - 1)
+    if pending:
+        rings.release(mainloop, ring, end - 1)
     return _stacked(sums)
 
 

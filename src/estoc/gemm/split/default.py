@@ -15,6 +15,6 @@ def precisions(problem: Problem, machine: Machine, options: Options) -> tuple[Pr
     fma_tflops = chip.sms * (64 if chip.sm == 80 else 128) * 2 * 1.5e-3  # lanes, at about 1.5 GHz
     terms = problem.batches * problem.m * problem.n * problem.k
     # A shorter chain of FMAs rounds less than the tensor cores do. Ampere's keep one bit fewer.
-    shortest = 16 if "tma" in chip.features else 128
+    shortest = 64 if "tma" in chip.features else 128
     large = problem.k >= shortest and (options.batch_invariant or terms >= _FEWEST_TERMS)
     return ("bf16x6", None) if large and chip.tflops / 6 > 1.5 * fma_tflops else (None, "bf16x6")
