@@ -189,7 +189,7 @@ def test_temporaries_are_bounded(shapes):
 
 @pytest.mark.parametrize("shapes", [[(300, 97), (97, 270)], [(3, 131, 97), (3, 97, 65)]])
 def test_slabs_make_up_the_whole(hopper, shapes, monkeypatch):
-    monkeypatch.setattr(slabs, "MOST_BYTES", 180_000)
+    monkeypatch.setattr(slabs, "MOST_BYTES", 260_000)
     a, b = (hopper.integers(*shape, dtype=F32) for shape in shapes)
     assert len(estoc.explain(estoc.matmul, a, b, **SIX).choice.parts) > 1
     assert_product(estoc.matmul(a, b, **SIX), a, b)

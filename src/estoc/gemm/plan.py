@@ -13,12 +13,15 @@ from estoc.runtime.memory import allocator
 class Plan:
     """`tensors` are a, b, out, the addends and the extras; `floats` are alpha and the addends' scales."""
 
-    def __new__(cls, choice: Choice, *rest: Any) -> Any:
-        return _InSlabs(choice, *rest) if choice.parts else super().__new__(cls)
-
     def __init__(
         self, choice: Choice, executor: Executor, device: torch.device, deterministic: bool = True
     ) -> None:
+        plans = {
+            each: Plan(each, executor, device, deterministic) for each in set(dict(choice.parts).values())
+        }
+        self._slabs: list[tuple[Any, Plan]] = [(slab.windows, plans[each]) for slab, each in choice.parts]
+        if self._slabs:
+            return
         problem, target = choice.problem, executor.machine.target
         self._slot = problem.workspace_slot
         self._counters = executor.counters
@@ -32,6 +35,9 @@ class Plan:
         self._multiply = executor.prepare(choice.launch(target, deterministic))
 
     def __call__(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
+        if self._slabs:
+            self._in_slabs(tensors, floats)
+            return
         # Slots that this plan does not use hold the output, which the kernel never reaches through them.
         slots: list[Any] = [*tensors[: self._slot], *[tensors[2]] * self._spare]
         if self._partials:
@@ -44,16 +50,9 @@ class Plan:
                 run(slots, ())
         self._multiply(slots, floats)
 
-
-class _InSlabs:
-    """One plan after another, on windows of the tensors. Each reuses the last one's temporaries."""
-
-    def __init__(self, choice: Choice, *rest: Any) -> None:
-        plans = {each: Plan(each, *rest) for each in {each for _, each in choice.parts}}
-        self._parts = [(slab.windows, plans[each]) for slab, each in choice.parts]
-
-    def __call__(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
-        for windows, plan in self._parts:
+    def _in_slabs(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> None:
+        """One plan after another, on windows of the tensors. Each reuses the last one's temporaries."""
+        for windows, plan in self._slabs:
             views = list(tensors)
             for slot, start, span in windows:
                 whole = tensors[slot].detach()

@@ -21,9 +21,11 @@ class Slab:
 
 
 def refusal(problem: Problem, read: Callable[[Problem], Reading]) -> str | None:
-    if _fits(problem, read, (1, 1, min(_ROWS, problem.m), min(_ROWS, problem.n))):
+    """It does not depend on M, so that the same kernel serves every batch."""
+    smallest = 2 * _ROWS * (problem.k + 64) * 6  # three pieces of both operands, padded
+    if problem.kind != "fp32" or smallest <= MOST_BYTES or not read(problem).passes:
         return None
-    return f"with a K of {problem.k}, the temporaries of even {_ROWS} rows would pass 1 GiB"
+    return f"with a K of {problem.k}, the temporaries of even {_ROWS} rows could pass 1 GiB"
 
 
 def cut(problem: Problem, read: Callable[[Problem], Reading]) -> tuple[Slab, ...]:
