@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from estoc.arch import Machine, Target
+from estoc.arch import Machine
 from estoc.errors import UnsupportedError
 from estoc.fmha import extents, output, schedule, scores, sequences, thirds
+from estoc.fmha.blackwell import backend as blackwell
 from estoc.fmha.config import BackwardArrays, Config
 from estoc.fmha.hopper import backend as hopper
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import MAX_LENGTH, Array, Problem
 from estoc.fmha.schedule import Grid
+from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
 
 # In order of preference. The last serves every target.
-BACKENDS: dict[str, Any] = {backend.NAME: backend for backend in (hopper, portable)}
+BACKENDS: dict[str, Any] = {backend.NAME: backend for backend in (hopper, blackwell, portable)}
 
 QUERY_COUNTS = (1, 2, portable.FEW_QUERIES, 1024)  # between them they meet every choice of tiles
 
@@ -98,25 +100,26 @@ class Backward:
         )
 
 
-def objections(problem: Problem, target: Target, backward: bool) -> dict[str, str | None]:
+def objections(problem: Problem, machine: Machine, backward: bool) -> dict[str, str | None]:
     """For each backend, why it is not to serve this problem."""
-    found = {name: backend.refusal(problem, target, backward) for name, backend in BACKENDS.items()}
-    if (
-        not (backward or found["hopper"] or problem.settings.backend)
-        and problem.typical_lengths[0] <= portable.FEW_QUERIES
-    ):
-        found["hopper"] = (
-            "with so few queries, the portable kernel's tiles of several heads read the keys faster"
-        )
+    found = {name: backend.refusal(problem, machine.target, backward) for name, backend in BACKENDS.items()}
+    for name in () if backward or problem.settings.backend else (hopper.NAME, blackwell.NAME):
+        if not found[name] and problem.typical_lengths[0] <= portable.FEW_QUERIES:
+            found[name] = (
+                "with so few queries, the portable kernel's tiles of several heads read the keys faster"
+            )
+        found[name] = found[name] or verdicts.hold(f"fmha/{name}", machine)
     return found
 
 
-def _pick(problem: Problem, target: Target, backward: bool) -> Any:
+def _pick(problem: Problem, machine: Machine, backward: bool) -> Any:
     rows = problem.q.shape[0] * problem.queries * problem.heads
     if max(problem.queries, problem.keys) > MAX_LENGTH or rows > _MOST_ROWS:
         rule = f"lengths must be at most {MAX_LENGTH}, and batch x heads x queries at most {_MOST_ROWS}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same attention in pieces")
-    found, wanted = objections(problem, target, backward), problem.settings.backend
+    found, wanted = objections(problem, machine, backward), problem.settings.backend
+    if backward and wanted == blackwell.NAME:
+        wanted = portable.NAME
     if found["portable"]:
         raise UnsupportedError(found["portable"], "float16, bfloat16 or float32 tensors")
     if wanted and found[wanted]:
@@ -131,7 +134,7 @@ def choose_forward(problem: Problem, machine: Machine) -> Forward:
 def forward_choices(problem: Problem, machine: Machine) -> list[Forward]:
     return [
         _split(config, Grid(problem, False, config.tile_m // config.pack, config.pack, config.parts), machine)
-        for config in _pick(problem, machine.target, False).forward_configs(problem, machine.target)
+        for config in _pick(problem, machine, False).forward_configs(problem, machine.target)
     ]
 
 
@@ -141,7 +144,7 @@ def choose_backward(problem: Problem, machine: Machine, bias_grad: bool, determi
             "the gradient of paged or gappy keys is summed by atomic additions, which are not deterministic"
         )
         raise UnsupportedError(rule, "padded or packed keys")
-    backend = _pick(problem, machine.target, True)
+    backend = _pick(problem, machine, True)
     with_dq = backend is hopper and not bias_grad and not deterministic
     config = backend.backward_config(problem, machine.target, with_dq)
     return Backward(problem, config, None if with_dq else portable.dq_config(problem, machine.target))

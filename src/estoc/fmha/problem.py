@@ -140,6 +140,11 @@ class Problem:
         return self.bias is not None and self.bias.dtype != torch.uint8
 
     @property
+    def has_extras(self) -> bool:
+        """Whether scores need more than a scale and the band, which takes registers."""
+        return bool(self.bias or self.settings.softcap or self.settings.dropout)
+
+    @property
     def floats(self) -> tuple[float, ...]:
         """The launch's floats: see `scores.Scoring`."""
         settings = self.settings

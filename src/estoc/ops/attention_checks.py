@@ -65,8 +65,8 @@ def _check_settings(settings: Settings) -> None:
     require(
         settings.out_dtype in (None, *_FLOATS), f"out_dtype must be a float type, not {settings.out_dtype}"
     )
-    known = settings.backend in (None, "hopper", "portable")
-    require(known, f"backend must be 'hopper' or 'portable', not {settings.backend!r}")
+    known = settings.backend in (None, "hopper", "blackwell", "portable")
+    require(known, f"backend must be 'hopper', 'blackwell' or 'portable', not {settings.backend!r}")
     splits = settings.splits
     counted = splits is None or (isinstance(splits, int) and splits >= 1)
     require(counted, f"splits must be an integer from 1 up, not {splits!r}")

@@ -40,7 +40,7 @@ class Explanation:
     def _passed_over(self, chosen: str, backward: bool) -> list[str]:
         return [
             f"  not {name}: {objection or f'it can run here; ask for backend={name!r}'}"
-            for name, objection in builder.objections(self.problem, self.machine.target, backward).items()
+            for name, objection in builder.objections(self.problem, self.machine, backward).items()
             if name != chosen
         ]
 

@@ -8,7 +8,8 @@ import torch
 from estoc.arch import Machine, Target
 from estoc.fmha import schedule, scores, sequences, thirds, views
 from estoc.fmha.config import SAVED, BackwardArrays, Config, padded
-from estoc.fmha.hopper import backward, dq, feed, forward, mapped
+from estoc.fmha.feeding import host, mapped
+from estoc.fmha.hopper import backward, dq, forward
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import Array, Problem, Slot
@@ -16,9 +17,7 @@ from estoc.fmha.schedule import Grid
 from estoc.runtime.launch import Int, Launch, Pointer
 
 NAME = "hopper"
-_BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes to the roles
 _CLEARED_FIRST = 1 << 22  # floats, at least
-_COUNTER = Pointer(Slot.counters, torch.int32)
 
 
 def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
@@ -37,18 +36,9 @@ def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
         return (
             f"the Hopper {'backward' if backward else 'forward'} kernel takes heads up to {most}, not {size}"
         )
-    for name, array in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
-        if not array.mappable:
-            return f"TMA needs distinct, contiguous rows that start on 16 bytes, and those of {name} are not"
-    ragged = [problem.q] if problem.q_starts else []
-    ragged += [problem.k, problem.v] if problem.k_starts or problem.k_lengths else []
-    if not all(map(mapped.can_be_ragged, ragged)):
-        return "TMA can clip at a sequence's end only if batch entries lie a whole number of rows apart"
     if backward and problem.shared_keys:
         return "the Hopper backward kernel does not sum over sequences that may share keys"
-    if problem.page_table and (problem.k_starts or problem.k.shape[1] % 64):
-        return "the Hopper kernels read pages of a multiple of 64 rows, from their first row"
-    return portable.refusal(problem, target, backward)
+    return host.refusal(problem) or portable.refusal(problem, target, backward)
 
 
 def _staged_bias_bytes(problem: Problem) -> int:
@@ -74,18 +64,17 @@ def _forward_config(problem: Problem, target: Target) -> Config:
     k_width, v_width = padded(problem.k.shape[3], 64), min(256, padded(problem.v.shape[3], 64))
     tile_m, bias = 128, _staged_bias_bytes(problem)
     pieces = 3 if problem.q.dtype == torch.float32 else 1
-    extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
     # Registers must hold the sums, two blocks of scores, and a bias that threads fetch themselves.
     narrow = v_width == 256 or (problem.bias and not bias and problem.bias.strides[1])
     most_n = 64 if narrow or (problem.page_table and problem.k.shape[1] % 128) else 128
-    held = int(k_width <= 128 and v_width <= 128 and not extras)
+    held = int(k_width <= 128 and v_width <= 128 and not problem.has_extras)
     stages = 4 if k_width + v_width == 128 and not bias and pieces == 1 else 2
     if pieces > 1:
         most_n = 64 if v_width == 64 else 32
 
     def config(tile_n: int, q_stages: int, bias: int) -> Config:
         stage = tile_n * (2 * pieces * (k_width + v_width) + tile_m * bias)
-        needed = q_stages * tile_m * k_width * 2 * pieces + stages * stage + _BOOKKEEPING_BYTES
+        needed = q_stages * tile_m * k_width * 2 * pieces + stages * stage + host.BOOKKEEPING_BYTES
         parts = -(-problem.v.shape[3] // v_width)
         return Config(
             NAME,
@@ -113,8 +102,7 @@ def _forward_config(problem: Problem, target: Target) -> Config:
     best = next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
     # What room is left stages the output, so that consumers need not wait for their stores.
     room = (target.chip.shared_bytes - best.shared_bytes) // (2 * tile_m)
-    rounded = pieces == 1 and problem.settings.out_dtype in (None, problem.q.dtype)
-    mappable = rounded and problem.v.shape[3] % 8 == 0
+    mappable = host.stages_output(problem)
     width = next((cols for cols in (v_width, v_width // 2) if mappable and 64 <= cols <= room), 0)
     return replace(best, out_width=width, shared_bytes=best.shared_bytes + 2 * tile_m * width)
 
@@ -122,16 +110,18 @@ def _forward_config(problem: Problem, target: Target) -> Config:
 def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
     wide = max(problem.k.shape[3], problem.v.shape[3]) > 128
     k_width, v_width = (padded(array.shape[3], 128 if wide else 64) for array in (problem.k, problem.v))
-    extras = bool(problem.bias or problem.settings.softcap or problem.settings.dropout)
     # A 64 x 64 tile of dq cannot be halved, so narrow heads take 128 queries, or else are padded.
-    tile_m, tile_n = 128 if max(k_width, v_width) == 64 and not extras else 64, 64 if wide else 128
+    tile_m, tile_n = (
+        128 if max(k_width, v_width) == 64 and not problem.has_extras else 64,
+        64 if wide else 128,
+    )
     k_width = max(k_width, 128) if tile_m == 64 and with_dq else k_width
     line, lag = 2 * (k_width + v_width), int(with_dq and not wide and tile_m == 64)
 
     def config(stages: int, exchanges: int, bias: int) -> Config:
         exchange = tile_m * tile_n * (4 if wide else 2 * with_dq)
         needed = tile_n * line + stages * tile_m * (line + tile_n * bias + 8) + exchanges * exchange
-        needed += _BOOKKEEPING_BYTES
+        needed += host.BOOKKEEPING_BYTES
         return Config(
             NAME,
             tile_m,
@@ -153,54 +143,18 @@ def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
     return next(each for each in menu if each.shared_bytes <= target.chip.shared_bytes)
 
 
-def _maps(problem: Problem, config: Config, q_rows: int) -> dict[str, Any]:
-    ragged_queries, ragged_keys = bool(problem.q_starts), bool(problem.k_starts or problem.k_lengths)
-    bias, pieces = problem.bias if config.staged_bias else None, config.pieces
-    problem = thirds.as_pieces(problem) if pieces > 1 else problem
-    return {
-        "q": mapped.argument(problem.q, q_rows, config.k_width, ragged_queries, pieces),
-        "k": mapped.argument(problem.k, config.tile_n, config.k_width, ragged_keys, pieces),
-        "v": mapped.argument(problem.v, config.tile_n, config.v_width, ragged_keys, pieces),
-        "bias": mapped.argument(bias, q_rows, config.tile_n, ragged_queries) if bias else False,
-    }
-
-
-def _scoring(problem: Problem, config: Config) -> scores.Scoring:
-    scoring = scores.argument(problem)
-    return scoring._replace(bias=False) if config.staged_bias else scoring
-
-
-def _launch(kernel: Any, args: tuple[Any, ...], config: Config, grid: Grid, machine: Machine) -> Launch:
-    problem = grid.problem
-    shared = (_scoring(problem, config), sequences.argument(problem), schedule.argument(grid, machine))
-    blocks = min(machine.sms, grid.tickets)
-    return Launch(
-        kernel,
-        (*args, *shared),
-        machine.target,
-        blocks,
-        registers=128 if config.tile_m == 192 else 168,
-        dependent=True,
-    )
-
-
 def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Launch:
-    ragged = bool(grid.problem.q_starts)
     inputs = forward.Inputs(
-        feed=feed.Feed(
-            **_maps(grid.problem, config, 64),
-            counter=_COUNTER,
-            consumers=config.tile_m // 64,
-            staged_bias=config.staged_bias,
-            stages=config.stages,
-            q_stages=config.q_stages,
-        ),
-        out=mapped.argument(out, 64, config.out_width, ragged) if config.out_width else False,
-        staged_out=config.out_width > 0,
-        q_held=config.q_held,
-        registers=config.registers,
+        *host.forward_inputs(grid.problem, config, out, 64), config.q_held, config.registers
     )
-    return _launch(forward.hopper_attention_forward, (inputs, output), config, grid, machine)
+    return host.launch(
+        forward.hopper_attention_forward,
+        (inputs, output),
+        config,
+        grid,
+        machine,
+        168 if config.tile_m == 128 else 128,
+    )
 
 
 def _query_grid(problem: Problem, config: Config) -> Grid:
@@ -231,10 +185,10 @@ def backward_launches(
     config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool
 ) -> list[Launch]:
     inputs = backward.Inputs(
-        **_maps(problem, config, config.tile_m),
+        **host.maps(problem, config, config.tile_m),
         grad=mapped.argument(arrays.grad, config.tile_m, config.v_width, bool(problem.q_starts)),
         saved=SAVED,
-        counter=_COUNTER,
+        counter=host.COUNTER,
         staged_bias=config.staged_bias,
         stages=config.stages,
         exchanges=config.exchanges,
@@ -249,7 +203,9 @@ def backward_launches(
     sums = dq.QuerySums(Pointer(Slot.dq_sums, torch.float32), *sizes, config.tile_m, cols)
     args: tuple[Any, ...] = (inputs, portable.key_gradients(problem, arrays), sums)
     launches = [
-        _launch(backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine)
+        host.launch(
+            backward.hopper_attention_backward, args, config, Grid(problem, True, config.tile_n), machine, 168
+        )
     ]
     if with_dq:
         args = (sums, views.argument(arrays.dq), scores.argument(problem).scale, sequences.argument(problem))

@@ -18,8 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from estoc.device import channel, compat, ptx, tiles
 from estoc.fmha import schedule as schedules
 from estoc.fmha import scores, sequences, softmax
+from estoc.fmha.feeding import mapped, tickets
 from estoc.fmha.hopper import dq as dqs
-from estoc.fmha.hopper import layouts, mapped, ports, tickets
+from estoc.fmha.hopper import layouts, ports
 from estoc.fmha.hopper.dq import QuerySums
 from estoc.fmha.hopper.layouts import ROWS
 from estoc.fmha.portable.backward import KeyGradients
@@ -79,7 +80,7 @@ def hopper_attention_backward(
         q,
         grad,
         mapped.allocate(inputs.bias, inputs.stages) if inputs.staged_bias else q,
-        gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], layouts.VECTOR),
+        gl.allocate_shared_memory(gl.float32, [2 * inputs.stages, inputs.q.rows], tickets.VECTOR),
         channel.allocate(inputs.stages, 8),
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.with_dq or inputs.wide else q,
         gl.allocate_shared_memory(q.dtype, shape, layout) if inputs.wide else q,

@@ -13,9 +13,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from estoc.device import channel, compat, ptx, tiles, warps
 from estoc.fmha import output as outputs
 from estoc.fmha import scores, sequences, softmax, thirds
-from estoc.fmha.hopper import feed as feeds
-from estoc.fmha.hopper import layouts, mapped, ports, tickets
-from estoc.fmha.hopper.feed import Feed, Rings
+from estoc.fmha.feeding import feed as feeds
+from estoc.fmha.feeding import mapped, tickets
+from estoc.fmha.feeding.feed import Feed, Rings
+from estoc.fmha.hopper import layouts, ports
 from estoc.fmha.hopper.layouts import ROWS
 from estoc.fmha.hopper.ports import Port
 from estoc.fmha.output import Output

@@ -7,7 +7,6 @@ from estoc.device import ptx, tiles, warps
 from estoc.fmha import scores, softmax, views
 
 ROWS = gl.constexpr(64)  # of one warpgroup's MMA
-VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function

@@ -12,7 +12,7 @@ from estoc.device import channel, ptx
 from estoc.device.divide import divide
 from estoc.fmha import schedule as schedules
 from estoc.fmha import sequences
-from estoc.fmha.hopper import mapped, tickets
+from estoc.fmha.feeding import mapped, tickets
 from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.sequences import Sequences
 

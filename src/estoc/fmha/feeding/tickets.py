@@ -13,10 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from estoc.device import channel, ptx
 from estoc.fmha import schedule as schedules
-from estoc.fmha.hopper.layouts import VECTOR
 from estoc.fmha.schedule import Schedule, Work
 from estoc.fmha.sequences import Sequence, Sequences
 
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _FIELDS = gl.constexpr(16)
 
 

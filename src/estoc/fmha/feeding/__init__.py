@@ -1,0 +1,1 @@
+"""How the tuned kernels get their work, and their tiles by TMA."""
