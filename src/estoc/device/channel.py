@@ -63,9 +63,9 @@ def acquire(channel: Channel, step: gl.tensor, size: gl.constexpr) -> gl.shared_
 
 
 @gluon.jit
-def wait(channel: Channel, step: gl.tensor) -> None:
+def wait(channel: Channel, step: gl.tensor, pred: gl.tensor = True) -> None:
     """Consumer: wait until the stage is filled."""
-    mbarrier.wait(channel.full.index(stage(channel, step)), phase(channel, step))
+    mbarrier.wait(channel.full.index(stage(channel, step)), phase(channel, step), pred)
 
 
 @gluon.jit

@@ -21,6 +21,12 @@ def permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def select(ones: tl.tensor, zeros: tl.tensor, mask: tl.constexpr) -> tl.tensor:
+    """Each bit from `ones` or `zeros`, as `mask` has it. The compiler would merge this into more masks."""
+    return _emit("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", (ones, zeros, mask))
+
+
+@triton.jit
 def times(pairs: tl.tensor, factors: tl.tensor, half: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Both numbers times one half of `factors`."""
     text: tl.constexpr = (

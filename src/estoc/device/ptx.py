@@ -51,6 +51,14 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
     )
 
 
+@triton.jit
+def prefetch_span(first: tl.tensor, last: tl.tensor) -> None:
+    """For the leader: the copy engine pulls everything between two addresses into the L2."""
+    start = first.to(tl.int64) & -16
+    size = ((last.to(tl.int64) | 15) + 1 - start).to(tl.int32)
+    _emit("cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", (start, size))
+
+
 @triton.constexpr_function
 def _on_map(symbol: int, instructions: str) -> str:
     address = f"mov.b64 map, this_kernel_param_{symbol}; cvta.param.u64 map, map;"
@@ -100,7 +108,7 @@ def wait(barrier: tl.tensor, phase: tl.tensor) -> None:
 
 
 @triton.jit
-def expect(barrier: tl.tensor, size: tl.constexpr) -> None:
+def expect(barrier: tl.tensor, size: tl.tensor) -> None:
     """For the leader: arrive, and await `size` bytes of copies too."""
     _emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; // $0", "=r,r,r", (barrier, size))
 

@@ -95,7 +95,7 @@ def _wait_until_free(channel: Channel, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def acquire(channel: Channel, step: gl.tensor, size: gl.constexpr) -> gl.tensor:
+def acquire(channel: Channel, step: gl.tensor, size: gl.tensor) -> gl.tensor:
     """Leader: wait until the stage is free everywhere, and return the barrier that `size` bytes complete."""
     _wait_until_free(channel, step)
     full = channel.full + 8 * channels.stage(channel.barriers, step)

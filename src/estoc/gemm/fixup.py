@@ -25,6 +25,7 @@ from estoc.gemm.problem import Problem
 from estoc.runtime.launch import Int, Pointer
 
 ARRIVAL = tl.constexpr(1 << 16)
+_TINY = 64 * 32
 POLLS = tl.constexpr(48)  # some tens of microseconds
 
 
@@ -49,13 +50,15 @@ def argument(
     """Each role holds sums of `shape`, and each thread may keep `registers` loads in flight."""
     rows, cols = shape
     roles = partition.grid.tile_m * partition.grid.tile_n // (rows * cols)
-    slice_cols = max(8, triton.next_power_of_2(cols) // 8)
-    depth = max(2, registers * 128 // (rows * slice_cols))
+    # The last block adds up a tiny tile sooner than it could tell others to.
+    tiny = rows * cols <= _TINY and problem.kind in ("weight_only", "narrow")
+    slice_cols = cols if tiny else max(8, triton.next_power_of_2(cols) // 8)
+    depth = 4 if tiny else max(2, registers * 128 // (rows * slice_cols))
     never = 1 << 30
     numbers = (
         partition.units,
         partition.slots,
-        partition.claim_from or never,
+        (not tiny and partition.claim_from) or never,
         2 if deterministic else never,
         not partition.aligned,
     )

@@ -1,6 +1,7 @@
 """Matrices that the copy engine (TMA) moves, a tile at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from estoc.device import compat, ptx, tiles
 from estoc.device.team import Turn
-from estoc.gemm.problem import Matrix, Problem
+from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
 from estoc.runtime.launch import TensorMap
 
 
@@ -44,9 +45,10 @@ def argument(
     rounds = (
         problem.precision == "tf32" and matrix in (problem.a, problem.b) and matrix.dtype == torch.float32
     )
-    return Mapped(
-        TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts, tf32=rounds), transposed
-    )
+    tensor = TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts, tf32=rounds)
+    if block[-1] * matrix.dtype.itemsize == ALIGNMENT:  # too narrow to swizzle, or to be worth sharing
+        tensor = replace(tensor, form="plain", parts=1)
+    return Mapped(tensor, transposed)
 
 
 @gluon.constexpr_function

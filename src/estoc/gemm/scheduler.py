@@ -71,7 +71,8 @@ def argument(partition: Partition) -> Schedule:
     order = Order(*map(divisor, sweeps), Int(last_band))  # type: ignore[call-arg]
     counts = (partition.blocks, grid.k_steps, partition.units or 1, partition.split_tiles * grid.k_steps or 1)
     whole, busy = Int(partition.whole_tiles), Int(partition.units)
-    return Schedule(order, *map(divisor, counts), whole, busy, Int(grid.tile_m, 16), Int(grid.tile_n, 16))  # type: ignore[call-arg]
+    sides = (Int(side, math.gcd(side, 16)) for side in (grid.tile_m, grid.tile_n))
+    return Schedule(order, *map(divisor, counts), whole, busy, *sides)  # type: ignore[call-arg]
 
 
 @triton.jit

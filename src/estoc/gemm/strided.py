@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from estoc.device import ptx
 from estoc.gemm.problem import Matrix
 from estoc.runtime.launch import Int, Pointer
+
+_MOST_PREFETCHED = tl.constexpr(4096)  # bytes
 
 
 class Strided(NamedTuple):
@@ -64,6 +67,19 @@ def locate(matrix: Strided, block: Block) -> tl.tuple:
         return start + down, rows
     else:
         return start + down + across, rows & cols
+
+
+@triton.jit
+def prefetch(
+    matrix: Strided, batch: tl.tuple, top: tl.tensor, left: tl.tensor, rows: tl.constexpr, cols: tl.constexpr
+) -> None:
+    """For the leader: pull part of a vector into the L2, unless it is spread too thinly."""
+    zero = top * 0
+    down, across = tl.minimum(rows, matrix.rows - top) - 1, tl.minimum(cols, matrix.cols - left) - 1
+    first, inside = locate(matrix, Block(batch, top, left, zero, zero))
+    last, _ = locate(matrix, Block(batch, top, left, down, across))
+    if inside & (last.to(tl.int64) - first.to(tl.int64) < _MOST_PREFETCHED):
+        ptx.prefetch_span(first, last)
 
 
 @triton.jit

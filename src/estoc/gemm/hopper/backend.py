@@ -19,8 +19,6 @@ from estoc.runtime.launch import Int, Launch
 # A tile, and any of the words "swap", "pingpong" and "light".
 Entry = tuple[tuple[int, int, int], str]
 
-_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
-
 # Each entry is one binary for a given layout, so any one weight gets at most twelve. Clusters and
 # decompositions are run-time arguments, and cost none.
 _MENU = (
@@ -43,9 +41,10 @@ class Hopper:
     """16-bit floats. Other formats override the feeds, the MMA step and the rules that they change."""
 
     name = "hopper"
-    lead = 0
-    early = 0
     kinds: tuple[Kind, ...] = ("dense",)
+    model: Any = estimate
+    narrow_widths: tuple[int, ...] = (16,)
+    clusters: tuple[tuple[int, int], ...] = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not target.has("wgmma"):
@@ -65,14 +64,14 @@ class Hopper:
             config = Config(
                 self.name, tile, 2, "pingpong" if "pingpong" in kind else "cooperative", "swap" in kind
             )
-            if config.swap and tile[1] <= 32 < problem.m:
+            if config.swap and tile[1] <= 32 and problem.m > 32:
                 continue  # these are for a handful of rows
             seen = frames[config.swap]
             room = geometry.LIGHT_BYTES if "light" in kind else target.chip.shared_bytes
             stages = self.most_stages(config, seen, room)
             if self.broken_rule(replace(config, stages=stages), seen, target):
                 continue  # a menu serves several formats
-            for down, across in _CLUSTERS:
+            for down, across in self.clusters:
                 # Every block of a cluster should have a part of the output.
                 if seen.m > (down - 1) * tile[0] and seen.n > (across - 1) * tile[1] and tile[1] >= 8 * down:
                     yield replace(config, stages=stages, cluster=(down, across))
@@ -86,12 +85,13 @@ class Hopper:
             return f"the Hopper kernels have no {config.schedule} schedule"
         if not set(config.cluster) <= {1, 2, 4} or config.blocks > team.LARGEST:
             return f"a cluster has sides of 1, 2 or 4 and at most {team.LARGEST} blocks, not {config.cluster}"
-        if n == 16 and config.cluster[0] == 4:
-            return "a tile 16 wide is too narrow to be fetched in four parts"
+        if n < 8 * config.cluster[0]:
+            return f"a tile {n} wide is too narrow to be fetched in {config.cluster[0]} parts"
         if m not in (64, 128, 256):
             return f"wgmma takes 64 rows at a time, so tile M is 64, 128 or 256, not {m}"
-        if n > 256 or (n != 16 and n % 32):
-            return f"tile N is 16 or a multiple of 32 up to 256, not {n}"
+        if n > 256 or (n not in self.narrow_widths and n % 32):
+            narrow = ", ".join(map(str, self.narrow_widths))
+            return f"tile N is {narrow} or a multiple of 32 up to 256, not {n}"
         if rule := self.tile_rule(config, problem):
             return rule
         if geometry.rows(config) > 128 or geometry.rows(config) * n > self.most_sums(problem):
@@ -115,7 +115,10 @@ class Hopper:
         return max(1, (machine.sms - stranded) // config.blocks)
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        return estimate.microseconds(estimate.load_of(config, problem, partition, machine), estimate.RATES)
+        return self.model.microseconds(self.load(config, problem, partition, machine), self.model.RATES)
+
+    def load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
+        return estimate.load_of(config, problem, partition, machine)
 
     def most_sums(self, problem: Problem) -> int:
         """In one warpgroup's registers."""
@@ -130,11 +133,14 @@ class Hopper:
     def widths(self, config: Config, problem: Problem) -> tuple[int, ...]:
         return geometry.widths(config.tile[1])
 
+    def lead(self, config: Config, problem: Problem) -> int:
+        """K steps of `a` to pull into the L2 while the last kernel ends. It pays if memory is the limit."""
+        streams = problem.a.dtype.itemsize == 1 and config.swap and config.tile[1] <= 32
+        return config.stages * problem.a.line_bytes(8) // 12 if streams else 0
+
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
-        k = config.tile[2]
-        return a_feeds(config, problem, problem.a, k), b_feeds(
-            config, problem, problem.b, k, self.widths(config, problem)
-        )
+        k, widths = config.tile[2], self.widths(config, problem)
+        return a_feeds(config, problem, problem.a, k), b_feeds(config, problem, problem.b, k, widths)
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         """The MMA step, and its own arguments."""
@@ -151,8 +157,7 @@ class Hopper:
             a=a,
             b=b,
             team=team.argument(*config.cluster),
-            lead=Int(self.lead),
-            early=Int(self.early),
+            lead=Int(self.lead(config, problem)),
             format=format,
             multiply=multiply,
             rows=rows,
@@ -160,15 +165,13 @@ class Hopper:
             widths=self.widths(config, problem),
             tile_k=k,
             stages=config.stages,
-            stage_bytes=self.stage_bytes(config, problem),
+            stage_bytes=Int(self.stage_bytes(config, problem) - sum(map(_unfetched_bytes, b))),
             consumers=geometry.consumers(config),
             sharers=geometry.sharers(config),
             registers=in_consumers,
         )
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
-        adding = fixup.argument(
-            partition, problem, (rows, n), deterministic, 128 if in_consumers > 200 else 32
-        )
+        adding = fixup.argument(partition, problem, (rows, n), deterministic, registers=128)
         adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
         args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
         return Launch(
@@ -180,6 +183,20 @@ class Hopper:
             dependent=True,
             team=config.blocks,
         )
+
+
+def _unfetched_bytes(feed: Feed) -> int:
+    tensor = feed.matrix.tma
+    return tensor.lines and (tensor.block[-2] - tensor.lines) * tensor.block[-1] * tensor.dtype.itemsize
+
+
+def without_padding(config: Config, feed: Feed) -> Feed:
+    """For a feed along K. TMA is slow to fill lines with zeros, and stale ones reach only unused sums."""
+    tensor = feed.matrix.tma
+    lines = tensor.shape[-2] - feed.offset
+    if config.blocks > 1 or tensor.shape[-2] >= config.tile[1] or lines >= tensor.block[-2]:
+        return feed
+    return feed._replace(matrix=feed.matrix._replace(tma=replace(tensor, lines=max(1, lines))))
 
 
 def a_feeds(config: Config, problem: Problem, matrix: Matrix, depth: int) -> tuple[Feed, ...]:

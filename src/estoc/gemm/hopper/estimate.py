@@ -116,7 +116,7 @@ def microseconds(load: Load, rates: Rates) -> Any:
     last_work = load.last_steps * load.last_blocks
     share = last_work / (last_work + load.full_waves * load.k_steps * load.full_blocks)
     norm = rates.total_norm + rates.long_total_norm * load.long
-    work = _blend(norm, full, memory * (1 - share)) + _blend(norm, last, memory * share)
+    work = blend(norm, full, memory * (1 - share)) + blend(norm, last, memory * share)
 
     partial_mb = load.last_blocks * load.outputs * (1 + load.stream) * (64 * 64 * 4 / 1e6)
     adding = rates.split + load.outputs * rates.partial + partial_mb * rates.all_partials
@@ -138,10 +138,10 @@ def _step(load: Load, rates: Rates, busy: Any) -> Any:
     copy_engine = (
         load.boxes * rates.box + load.outside_lines * rates.outside_line + load.stub_lines * rates.stub_line
     )
-    return slowdown * _blend(norm, tensor_cores, ring, l2, copy_engine)
+    return slowdown * blend(norm, tensor_cores, ring, l2, copy_engine)
 
 
-def _blend(norm: float, *times: Any) -> Any:
+def blend(norm: float, *times: Any) -> Any:
     return sum(time**norm for time in times) ** (1 / norm)
 
 

@@ -12,7 +12,7 @@ from estoc.device import channel, compat, ptx, tiles
 from estoc.device import team as teams
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
-from estoc.gemm import mapped, scheduler
+from estoc.gemm import mapped, scheduler, strided
 from estoc.gemm import output as outputs
 from estoc.gemm.hopper.ring import Mainloop, Ring
 
@@ -36,7 +36,7 @@ def hopper_gemm(
     if mainloop.consumers == 1:
         gl.warp_specialize(
             [
-                (_produce, (mainloop, schedule, ring, addresses)),
+                (_produce, (mainloop, schedule, epilogue, ring, addresses)),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
             ],
             [4],
@@ -46,7 +46,7 @@ def hopper_gemm(
         second = outputs.allocate(output, mainloop.rows, epilogue)
         gl.warp_specialize(
             [
-                (_produce, (mainloop, schedule, ring, addresses)),
+                (_produce, (mainloop, schedule, epilogue, ring, addresses)),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
                 (_consume, (mainloop, output, schedule, fixup, epilogue, ring, second, gl.constexpr(1))),
             ],
@@ -96,7 +96,25 @@ def _own_work(
 
 
 @gluon.jit
-def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring, addresses: gl.tuple) -> None:
+def _prefetch(mainloop: Mainloop, epilogue: epilogues.Epilogue, work: scheduler.Work) -> None:
+    """For a block's first work. The L2 is coherent, so this need not wait for the previous kernel."""
+    for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.lead)):
+        for role in gl.static_range(mainloop.sharers):
+            row = work.row + role * mainloop.rows
+            mapped.prefetch(mainloop.a[0].matrix, work.batch, row, k * mainloop.a[0].depth)
+    rows: gl.constexpr = mainloop.rows * mainloop.sharers
+    for index in gl.static_range(len(epilogue.factors)):
+        strided.prefetch(epilogue.factors[index].matrix, work.batch, work.row, work.col, rows, mainloop.cols)
+
+
+@gluon.jit
+def _produce(
+    mainloop: Mainloop,
+    schedule: scheduler.Schedule,
+    epilogue: epilogues.Epilogue,
+    ring: Ring,
+    addresses: gl.tuple,
+) -> None:
     """Keep the ring full for every K step that this block owns."""
     teams.join(mainloop.team)
     if ptx.is_leader():
@@ -105,12 +123,7 @@ def _produce(mainloop: Mainloop, schedule: scheduler.Schedule, ring: Ring, addre
         for index in range(scheduler.count(schedule, ptx.cluster_index())):
             work = _own_work(mainloop, schedule, index, 0)
             if index == 0:
-                if mainloop.early != 0:
-                    ptx.let_next_kernel_start()
-                for ahead in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.lead)):
-                    for role in gl.static_range(mainloop.sharers):
-                        top = work.row + role * mainloop.rows
-                        mapped.prefetch(mainloop.a[0].matrix, work.batch, top, ahead * mainloop.a[0].depth)
+                _prefetch(mainloop, epilogue, work)
             ptx.wait_for_previous_kernel()
             for k in range(work.k_begin, work.k_end):
                 full = teams.acquire(ring.channel, step, mainloop.stage_bytes)

@@ -17,10 +17,9 @@ _MENU = (
     ((128, 192, 128), ""),
     ((128, 128, 128), "pingpong"),
     ((128, 128, 128), ""),
+    ((128, 64, 256), ""),
     ((64, 128, 256), ""),
-    ((64, 128, 256), "swap"),
     ((64, 64, 256), ""),
-    ((64, 64, 256), "swap"),
     ((64, 32, 512), "swap"),
     ((64, 16, 512), "swap"),
 )
@@ -37,11 +36,13 @@ def _is_native(operand: Matrix) -> bool:
 
 
 class Narrow(backend.Hopper):
-    kinds: tuple[Kind, ...] = ("narrow", "tf32")  # type: ignore[assignment]
-    in_registers = False
+    kinds: tuple[Kind, ...] = ("narrow", "fp32")
+    clusters = ((1, 1), (2, 1), (1, 2))
 
     def format_refusal(self, problem: Problem) -> str | None:
         a, b = problem.a, problem.b
+        if problem.kind == "fp32" and problem.precision != "tf32":
+            return "Hopper's tensor cores read float32 as TF32, which was not asked for"
         if a.dtype.is_floating_point != b.dtype.is_floating_point or not (_is_native(a) and _is_native(b)):
             return f"Hopper's tensor cores do not multiply {a.type_name} by {b.type_name}"
         return None
@@ -81,4 +82,4 @@ class Narrow(backend.Hopper):
             side.encoding and scales.argument(side.encoding, config.tile[2])
             for side in (problem.a, problem.b)
         )
-        return promoted.multiply, promoted.Blocks(a or False, b or False, bool(a), bool(b), self.in_registers)
+        return promoted.multiply, promoted.Blocks(a or False, b or False, bool(a), bool(b))

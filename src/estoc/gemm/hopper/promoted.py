@@ -21,7 +21,6 @@ class Blocks(NamedTuple):
     b: Any
     scales_a: Any  # whether it has any
     scales_b: Any
-    in_registers: Any
 
 
 @gluon.jit
@@ -37,29 +36,31 @@ def multiply(
     for piece in gl.static_range(len(mainloop.b)):
         sums += (tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece], gl.float32, 32),)
     ahead = _scales(mainloop, work, work.k_begin)
+    stage = rings.wait(ring, first)
     for k in range(work.k_begin, work.k_end):
         loaded, step = ahead, first + (k - work.k_begin)
-        ahead = _scales(mainloop, work, k + 1)
-        stage = rings.wait(ring, step)
         for block in gl.static_range(mainloop.tile_k // INTERVAL):
             a = rings.a_tile(mainloop, ring, 0, stage, consumer)
             if mainloop.tile_k > INTERVAL:
                 a = a.slice(block * INTERVAL, INTERVAL, 1)
-            if mainloop.format.in_registers:
-                a = a.load(gl.DotOperandLayout(0, sums[0].type.layout, 4))
             added: gl.tuple = ()
             for piece in gl.static_range(len(sums)):
                 b = rings.b_tile(mainloop, ring, piece, stage)
                 if mainloop.tile_k > INTERVAL:
                     b = b.slice(block * INTERVAL, INTERVAL)
                 part = hopper.warpgroup_mma(a, b, gl.zeros_like(sums[piece]), use_acc=False, is_async=True)
-                part = hopper.warpgroup_mma_wait(0, (part,))
+                # A step's bookkeeping is done under its MMAs. Between them it would stall the tensor cores.
+                if block + piece == 0:
+                    rings.release(mainloop, ring, step - 1, step > first)
+                    ahead = _scales(mainloop, work, k + 1)
                 if (block + 1) * INTERVAL == mainloop.tile_k and piece + 1 == len(sums):
-                    rings.release(mainloop, ring, step)
+                    stage = rings.wait(ring, step + 1, k + 1 < work.k_end)
+                part = hopper.warpgroup_mma_wait(0, (part,))
                 # Waiting on the total keeps its additions ahead of the next MMA, which needs their registers.
                 total = _add(mainloop, sums[piece], part, loaded, block, piece)
                 added += (hopper.warpgroup_mma_wait(0, (total,)),)
             sums = added
+    rings.release(mainloop, ring, first + (work.k_end - work.k_begin) - 1)
     rings.pass_turn(mainloop, ring, consumer)
     return rings.as_chunks(sums, chunk_cols)
 
@@ -96,7 +97,7 @@ def _add(
     if mainloop.format.scales_a or mainloop.format.scales_b:
         scale = 1.0
         if mainloop.format.scales_a:
-            scale = tiles.like(scales.for_sums(loaded[len(loaded) - 1], block), part)
+            scale = tiles.like(scales.columns(loaded[len(loaded) - 1])[block], part)
         if mainloop.format.scales_b:
             scale *= tiles.like(loaded[block * len(mainloop.b) + piece], part)
         return gl.fma(part, scale, total)

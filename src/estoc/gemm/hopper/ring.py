@@ -26,8 +26,8 @@ class Mainloop(NamedTuple):
     a: tuple[Feed, ...]
     b: tuple[Feed, ...]
     team: teams.Team
-    lead: Any
-    early: Any
+    stage_bytes: Any
+    lead: Any  # K steps of the first feed to prefetch
     format: Any  # whatever else `multiply` needs
     multiply: Any  # (mainloop, ring, work, first step, consumer, chunk_cols) -> the sums, as column chunks
     rows: Any  # for each consumer
@@ -35,7 +35,6 @@ class Mainloop(NamedTuple):
     widths: Any
     tile_k: Any
     stages: Any
-    stage_bytes: Any
     consumers: Any
     sharers: Any  # consumers that work on the same tile
     registers: Any  # for each consumer thread
@@ -49,9 +48,9 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def wait(ring: Ring, step: gl.tensor) -> gl.tensor:
+def wait(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
     """The stage of this step, once it is full."""
-    channel.wait(ring.channel.barriers, step)
+    channel.wait(ring.channel.barriers, step, pred)
     return channel.stage(ring.channel.barriers, step)
 
 

@@ -1,67 +1,59 @@
-"""Scales that change along K. Their rows are too short or unaligned for TMA, so threads load them."""
+"""Scales that change along K. Threads load them, for their rows are often too short for TMA."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from estoc.device import ptx, tiles
+from estoc.device import tiles
 from estoc.gemm import strided
 from estoc.gemm.hopper import unpack
-from estoc.gemm.problem import Encoding
+from estoc.gemm.problem import Encoding, Matrix
 
 
 class Scales(NamedTuple):
     matrix: strided.Strided
     block_rows: Any
     block_cols: Any
-    per_step: Any  # in each row
+    loads: Any  # from each row, for one K step
+
+
+def as_words(encoding: Encoding, tile_k: int) -> tuple[Matrix, int]:
+    """Scales of one byte as the widest words that their alignment allows, and a row's words in a K step."""
+    matrix, per_step = encoding.scales, tile_k // encoding.format.block[1]
+    counts = (matrix.shape[1], matrix.strides[0], *matrix.batch_strides, per_step)
+    if matrix.dtype.itemsize == 1 and matrix.base_aligned and matrix.strides[1] == 1:
+        for dtype in (torch.int32, torch.int16):
+            if not any(count % dtype.itemsize for count in counts):
+                length, pitch, outer, inner, per_step = (count // dtype.itemsize for count in counts)
+                return Matrix(
+                    matrix.slot, dtype, (matrix.shape[0], length), (pitch, 1), (outer, inner)
+                ), per_step
+    return matrix, per_step
 
 
 def argument(encoding: Encoding, tile_k: int) -> Scales:
-    """Scales of one byte are loaded as the widest words that their alignment allows."""
-    matrix, (rows, cols) = encoding.scales, encoding.format.block
-    counts = (matrix.shape[1], matrix.strides[0], *matrix.batch_strides, tile_k // cols)
-    for size, dtype in ((4, torch.int32), (2, torch.int16)):
-        packed = matrix.dtype.itemsize == 1 and matrix.base_aligned and matrix.strides[1] == 1
-        if packed and not any(count % size for count in counts):
-            length, pitch, outer, inner, _ = (count // size for count in counts)
-            shape = (matrix.shape[0], length)
-            matrix = replace(
-                matrix, dtype=dtype, shape=shape, strides=(pitch, 1), batch_strides=(outer, inner)
-            )
-    return Scales(strided.argument(matrix, vectors=matrix.dtype == torch.int32), rows, cols, tile_k // cols)
-
-
-@gluon.constexpr_function
-def _loads(per_step: int, dtype: gl.dtype) -> int:
-    return per_step if dtype == gl.float32 else per_step * 8 // dtype.primitive_bitwidth
+    matrix, loads = as_words(encoding, tile_k)
+    return Scales(
+        strided.argument(matrix, vectors=matrix.dtype == torch.int32), *encoding.format.block, loads
+    )
 
 
 @gluon.jit
-def prefetch(
-    scales: Scales, batch: gl.tuple, top: gl.tensor, rows: gl.constexpr, begin: gl.tensor, end: gl.tensor
-) -> None:
-    """Bring the scales of these K steps into the L2, from where one step's lead hides their loads."""
-    dtype: gl.constexpr = scales.matrix.base.dtype.element_ty
-    sector: gl.constexpr = 256 // dtype.primitive_bitwidth
-    loads: gl.constexpr = _loads(scales.per_step, dtype)
-    lines, lanes = tiles.indices(rows, 4, unpack.pair_layout())
-    for left in range(begin * loads, end * loads, 4 * sector):
-        across = gl.minimum(lanes * sector, end * loads - 1 - left)
-        block = strided.Block(batch, top * 0, left, (top + lines) // scales.block_rows, across)
-        ptx.prefetch(*strided.locate(scales.matrix, block))
+def _load(scales: Scales, batch: gl.tuple, lines: gl.tensor, left: gl.tensor, across: gl.tensor) -> gl.tensor:
+    """Lines past the last read the last, since a mask for each would take registers."""
+    lines = gl.minimum(lines // scales.block_rows, scales.matrix.rows - 1)
+    pointers, _ = strided.locate(scales.matrix, strided.Block(batch, left * 0, left, lines, across))
+    return gl.load(pointers, across < scales.matrix.cols - left, 0)
 
 
 @gluon.jit
 def of_rows(scales: Scales, batch: gl.tuple, top: gl.tensor, rows: gl.constexpr, k: gl.tensor) -> gl.tensor:
     """What K step `k` needs for these rows, as it lies in memory."""
-    count: gl.constexpr = _loads(scales.per_step, scales.matrix.base.dtype.element_ty)
-    lines, across = tiles.indices(rows, count, unpack.shared_by_four(rows, count))
-    block = strided.Block(batch, top * 0, k * count, (top + lines) // scales.block_rows, across)
-    return strided.load(scales.matrix, block)
+    count: gl.constexpr = scales.loads
+    lines, across = tiles.indices(rows, count, unpack.by_rows(rows, count, count))
+    return _load(scales, batch, top + lines, k * count, across)
 
 
 @gluon.jit
@@ -69,37 +61,33 @@ def of_columns(
     scales: Scales, batch: gl.tuple, left: gl.tensor, cols: gl.constexpr, block: gl.tensor
 ) -> gl.tensor:
     """One block's float32 scales for these columns of the sums: a row, or one number if they share it."""
-    if scales.block_rows > 1:
-        zero = block * 0
-        return strided.load(scales.matrix, strided.Block(batch, left // scales.block_rows, block, zero, zero))
-    else:
-        lines = gl.arange(0, cols, gl.SliceLayout(0, tiles.wgmma_sums(cols)))[None, :]
-        return strided.load(scales.matrix, strided.Block(batch, left, block, lines, gl.zeros_like(lines)))
+    if scales.block_rows == 1:
+        left = left + gl.arange(0, cols, gl.SliceLayout(0, tiles.wgmma_sums(cols)))[None, :]
+    return _load(scales, batch, left, block, block * 0)
 
 
 @gluon.jit
-def word(loaded: gl.tensor, index: gl.constexpr) -> gl.tuple:
-    """A column of words that hold the one-byte scale number `index`, in half `half_of(loaded, index)`."""
-    columns = tiles.column_chunks(loaded, 1, unpack.pair_layout())
-    if loaded.dtype == gl.uint8:
-        first: gl.constexpr = index // 2 * 2
-        return columns[first].to(gl.uint32) | (columns[first + 1].to(gl.uint32) << 8)
-    elif loaded.dtype == gl.int16:
-        return columns[index // 2].to(gl.uint16).to(gl.uint32)
-    else:
-        return columns[index // 4].to(gl.uint32)
-
-
-@gluon.constexpr_function
-def half_of(dtype: gl.dtype, index: int) -> int:
-    return index // 2 % 2 if dtype == gl.int32 else 0
-
-
-@gluon.jit
-def for_sums(loaded: gl.tensor, index: gl.constexpr) -> gl.tensor:
-    """Scale number `index` of `of_rows`, as a column of float32."""
+def columns(loaded: gl.tensor) -> gl.tuple:
+    """A step's scales for some rows, as columns: of one float32, or of words that hold four bytes."""
+    parts = tiles.column_chunks(loaded, 1, unpack.pair_layout())
     if loaded.dtype == gl.float32:
-        return tiles.column_chunks(loaded, 1, unpack.pair_layout())[index]
+        return parts
     else:
-        both = unpack.e8m0_scales(word(loaded, index), half_of(loaded.dtype, index))
+        bits: gl.constexpr = loaded.dtype.primitive_bitwidth
+        words: gl.tuple = ()
+        for first in gl.static_range(0, len(parts), 32 // bits):
+            word = parts[first].to(gl.uint32) & (1 << bits) - 1
+            for part in gl.static_range(1, min(32 // bits, len(parts) - first)):
+                word |= parts[first + part].to(gl.uint32) << part * bits
+            words += (word,)
+        return words
+
+
+@gluon.jit
+def for_sums(scales: gl.tuple, index: gl.constexpr) -> gl.tensor:
+    """Scale number `index` of these columns, as float32."""
+    if scales[0].dtype == gl.float32:
+        return scales[index]
+    else:
+        both = unpack.e8m0_scales(scales[index // 4], index // 2 % 2)
         return (both & 0xFFFF0000 if index % 2 else both << 16).to(gl.float32, bitcast=True)

@@ -36,11 +36,11 @@ def pair_layout() -> gl.DotOperandLayout:
 
 
 @gluon.constexpr_function
-def shared_by_four(rows: int, cols: int) -> gl.DistributedLinearLayout:
-    """Each thread holds the whole of its rows, so that it can load them as vectors."""
-    along = [[0, 1 << bit] for bit in range(cols.bit_length() - 1)]
+def by_rows(rows: int, cols: int, own: int) -> gl.DistributedLinearLayout:
+    """Each thread holds `own` neighbours in a row: all of it, or a quarter. It loads them as vectors."""
+    along = [[0, 1 << bit] for bit in range(own.bit_length() - 1)]
     down = [[8, 0]] + [[1 << bit, 0] for bit in range(6, rows.bit_length() - 1)]
-    lanes = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
+    lanes = [[0, own % cols], [0, 2 * own % cols], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(along + down, lanes, [[16, 0], [32, 0]], [], [rows, cols])
 
 
@@ -51,34 +51,43 @@ def power(exponent: int, dtype: gl.dtype) -> int:
 
 
 @gluon.jit
-def words(tile: gl.shared_memory_descriptor, first: gl.constexpr, count: gl.constexpr) -> gl.tuple:
-    """Columns of 32 bits, from a tile of bytes."""
+def lane() -> gl.tensor:
+    """A thread's place among the four that share its rows."""
+    return gl.arange(0, 4, gl.SliceLayout(0, pair_layout()))[None, :].to(gl.uint32)
+
+
+@gluon.jit
+def as_words(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = [tile.shape[0], tile.shape[1] // 4]
-    wide = compat.reinterpret(tile, gl.uint32, shape, tiles.swizzled(shape, gl.uint32))
+    return compat.reinterpret(tile, gl.uint32, shape, tiles.swizzled(shape, gl.uint32))
+
+
+@gluon.jit
+def columns_of(words: gl.shared_memory_descriptor, first: gl.constexpr, count: gl.constexpr) -> gl.tuple:
     columns: gl.tuple = ()
     for start in gl.static_range(first - first % 4, first + count, 4):
-        vector = wide.slice(start, 4, 1).load(shared_by_four(tile.shape[0], 4))
+        vector = words.slice(start, 4, 1).load(by_rows(words.shape[0], 4, 4))
         columns += tiles.column_chunks(vector, 1, pair_layout())
     return columns[first % 4 :]
 
 
 @gluon.jit
-def decode(code: Code, columns: gl.tuple, group: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    """The four pairs of eight elements in each row. `group` counts eights from the start of `columns`."""
-    lane = gl.arange(0, 4, gl.SliceLayout(0, pair_layout()))[None, :].to(gl.uint32)
-    word: gl.constexpr = group * code.bits // 4
+def decode(
+    code: Code, low: gl.tensor, high: gl.tensor, first_bit: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    """The four pairs of eight elements in each row, which start in the word `low` and end in `high`."""
     if code.bits == 4:
-        return _from_nibbles(pairs.permute(columns[word], 0, lane * 0x1111 + 0x8880), dtype)
+        return _from_nibbles(pairs.permute(low, 0, lane() * 0x1111 + 0x8880), dtype)
     elif code.bits == 6:
-        both = columns[word].to(gl.uint64) | (columns[word + 1].to(gl.uint64) << 32)
-        fields = (both >> (lane * 12 + group % 2 * 16).to(gl.uint64)).to(gl.uint32)
+        both = low.to(gl.uint64) | (high.to(gl.uint64) << 32)
+        fields = (both >> (lane() * 12 + first_bit).to(gl.uint64)).to(gl.uint32)
         apart = (fields & 0x3F) | ((fields << 10) & 0x3F0000)
         return ((apart << 10) & 0x80008000) | (
             (apart & 0x1F001F) << (dtype.fp_mantissa_width - code.mantissa_bits)
         )
     else:
         order: gl.constexpr = 0x1010 if code.exponent_bits == 4 else 0x1100
-        twice = pairs.permute(columns[word], columns[word + 1], lane * 0x2222 + order)
+        twice = pairs.permute(low, high, lane() * 0x2222 + order)
         return _from_bytes(code, twice, dtype)
 
 
@@ -108,14 +117,25 @@ def _from_bytes(code: Code, twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def e4m3_scales(
-    word: gl.tensor, half: gl.constexpr, exponent: gl.constexpr, dtype: gl.constexpr
-) -> gl.tensor:
-    """Two of a word's scales, times 2 ** exponent."""
+def full_size(code: Code, values: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    if code.shortfall > 0:
+        values = pairs.times(values, power(code.shortfall, dtype), 0, dtype)
+    return values
+
+
+@gluon.constexpr_function
+def headroom(dtype: gl.dtype) -> int:
+    """An e4m3 scale can make up this much of a shortfall, and stay finite."""
+    return 118 if dtype == gl.bfloat16 else 7
+
+
+@gluon.jit
+def e4m3_scales(word: gl.tensor, half: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Two of a word's scales, times 2 ** headroom."""
     values = pairs.from_e4m3(word, half)
     if dtype == gl.bfloat16:
         values = pairs.to_bfloat16(values)
-    return pairs.times(values, power(exponent, dtype), 0, dtype)
+    return pairs.times(values, power(headroom(dtype), dtype), 0, dtype)
 
 
 @gluon.jit
@@ -126,7 +146,8 @@ def e8m0_scales(word: gl.tensor, half: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def operand(values: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def operand(values: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     """Pairs as elements. This only renames registers."""
     low, high = pairs.halves(values, dtype)
-    return gl.reshape(gl.join(low, high), [values.shape[0], 2 * values.shape[1]])
+    elements = gl.reshape(gl.join(low, high), [values.shape[0], 2 * values.shape[1]])
+    return gl.convert_layout(elements, layout, assert_trivial=True)

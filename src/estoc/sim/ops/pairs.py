@@ -63,3 +63,8 @@ def to_bfloat16(values: Any) -> Tensor:
 def halves(values: Any, dtype: Any) -> tuple[Tensor, Tensor]:
     format = format_of(dtype)
     return Tensor.of(_numbers(values, format), format).split()
+
+
+@models(pairs.select)
+def select(ones: Tensor, zeros: Tensor, mask: int) -> Tensor:
+    return ones & mask | zeros & (mask ^ 0xFFFFFFFF)

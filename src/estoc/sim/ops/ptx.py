@@ -46,3 +46,8 @@ def prefetch(pointers: Any, mask: Any) -> None:
 @models(ptx.prefetch_tile)
 def prefetch_tile(tma: Any, at: Any) -> None:
     current_role().require("tma")
+
+
+@models(ptx.prefetch_span)
+def prefetch_span(first: Any, last: Any) -> None:
+    current_role().require("tma")
