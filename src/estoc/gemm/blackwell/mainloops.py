@@ -125,6 +125,7 @@ class Scaled(Blackwell):
         return 1 if config.tile[1] == 256 else 2  # the scales need room too
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
+        shared_bytes -= 256  # Triton passes the address of each stage's scales to the roles
         # Each quarter of the lanes has a copy of the scales, so a column holds 128 of them.
         spare = geometry.COLUMNS - self.sum_buffers(config) * config.tile[1]
         return min(
