@@ -148,7 +148,7 @@ def test_a_simulated_check_approves_nothing(tmp_path, monkeypatch):
     assert re.search(
         r"hopper +skipped[\s\S]*blackwell/mx +passed[\s\S]*portable/dense +passed", result.output
     )
-    assert re.search(r"fmha/portable +passed", result.output)
+    assert re.search(r"fmha/blackwell +passed[\s\S]*fmha/portable +passed", result.output)
     assert not (tmp_path / "checked").exists()
 
 
@@ -228,5 +228,8 @@ def test_a_build_foresees_the_kernels_of_formats_and_attention(name):
             used.append(ahead.Product(target, types, shape=shape))
     built += ahead.attention_jobs(target, BF16, 128, [4])
     for lengths, trains in (((2, 8192, 8192), True), ((8, 777, 777), False), ((16, 1, 3000), False)):
-        used.append(ahead.Attention(target, BF16, 128, lengths, 4, trains, options={"causal": True}))
+        for real in (False, True):
+            used.append(
+                ahead.Attention(target, BF16, 128, lengths, 4, trains, options={"causal": True}, real=real)
+            )
     assert [job for job in ahead.distinct([*built, *used]) if job in used and job not in built] == []

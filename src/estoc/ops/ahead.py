@@ -26,8 +26,8 @@ _KEY_HEADS = 8
 class _Recorder:
     """An `Executor` that notes each launch, and runs nothing."""
 
-    def __init__(self, target: Target) -> None:
-        self.machine = Machine.typical(target)
+    def __init__(self, target: Target, real: bool = False) -> None:
+        self.machine = replace(Machine.typical(target), real=real)
         self.launches: list[Launch] = []
 
     def prepare(self, launch: Launch) -> executor.Run:
@@ -56,12 +56,13 @@ class Job:
 
     target: Target
     options: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    real: bool = field(default=False, kw_only=True)  # on a GPU, attention also builds for other lengths
 
     def call(self) -> None:
         raise NotImplementedError
 
     def launches(self) -> list[Launch]:
-        recorder = _Recorder(self.target)
+        recorder = _Recorder(self.target, self.real)
         with executor.using("meta", recorder):
             self.call()
         return recorder.launches
@@ -118,17 +119,14 @@ class Attention(Job):
                 out.backward(torch.empty_like(out))
 
 
-def _backends(target: Target) -> tuple[str | None, ...]:
-    """On Blackwell the portable kernels serve until a check has passed."""
-    return (None, "portable") if target.has("tcgen05") else (None,)
-
-
 def product_jobs(
     target: Target, types: tuple[samples.Type, samples.Type], layouts: Sequence[str], precision: str | None
 ) -> Iterator[Job]:
     """For aligned operands, with a bias and without. Quantised and sparse ones are contiguous in K."""
     layouts = layouts if all(isinstance(each, torch.dtype) for each in types) else ("TN",)
-    for layout, bias, shape, backend in product(layouts, (False, True), _SHAPES, _backends(target)):
+    # On Blackwell the portable kernels serve until a check has passed.
+    backends = (None, "portable") if target.has("tcgen05") else (None,)
+    for layout, bias, shape, backend in product(layouts, (False, True), _SHAPES, backends):
         options = {"precision": precision, "backend": backend}
         yield from Product(target, types, layout, bias, shape, options=options).variants()
 
@@ -137,10 +135,14 @@ def attention_jobs(
     target: Target, dtype: torch.dtype, head_size: int, groups: Sequence[int]
 ) -> Iterator[Job]:
     """Causal or not, for inference and for training."""
-    for lengths, group, causal, backend in product(_LENGTHS, groups, (False, True), _backends(target)):
-        for trains in (False, True) if lengths[1] > 1 else (False,):
-            options = {"causal": causal, "backend": backend}
-            yield Attention(target, dtype, head_size, lengths, group, trains, options=options)
+    for lengths, group, causal, trains in product(_LENGTHS, groups, (False, True), (False, True)):
+        job = Attention(
+            target, dtype, head_size, lengths, group, trains, options={"causal": causal}, real=True
+        )
+        if lengths[1] > 1 or not trains:
+            yield job
+        if lengths[1] > 1 and target.has("tcgen05"):  # what it gets once a check has passed
+            yield replace(job, real=False)
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:
