@@ -19,7 +19,7 @@ from estoc.runtime import cache, compiler, executor
 
 pytestmark = pytest.mark.compiles
 
-RELATIVES = {87: 86, 103: 100, 110: 100, 121: 120}
+RELATIVES = {103: 100, 110: 100, 121: 120}
 PARTLY_ALIKE = (103, 110)  # only in the Blackwell product, since Triton picks their reductions differently
 TUNED = {"hopper": "wgmma", "blackwell": "tcgen05"}
 KNOWN_TO_SPILL = ("gemm/hopper/fp8", "gemm/hopper/fp8_block", "fmha/hopper")
