@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from estoc.formats.catalog import Format
+from estoc.gemm.activation import Activation
 
 ALIGNMENT = 16  # bytes: what TMA and vector loads need
 MAX_EXTENT = 2**31 - 1024  # indices are int32, with room for the last tile
@@ -118,6 +119,7 @@ class Problem:
     precision: Precision | None = None  # of float32 operands; to a mainloop, None means FMA
     fast_accum: bool = False  # FP8 sums stay in the tensor cores
     swap: bool | None = None  # if the caller has fixed it; some mainloops' passes depend on the frame
+    activation: Activation | None = None  # it gives the addends their roles, and the floats are then unused
 
     @property
     def kind(self) -> Kind:
@@ -135,11 +137,15 @@ class Problem:
 
     @property
     def m(self) -> int:
-        return self.out.shape[0]
+        return self.out.shape[0] * self.pairing(0)
 
     @property
     def n(self) -> int:
-        return self.out.shape[1]
+        return self.out.shape[1] * self.pairing(1)
+
+    def pairing(self, axis: int) -> int:
+        """Sums for each output along `axis`."""
+        return self.activation.pairing(axis) if self.activation else 1
 
     @property
     def k(self) -> int:
@@ -176,13 +182,18 @@ class Problem:
         """The same product, computed as its transpose."""
         addends = tuple(addend.transposed() for addend in self.addends)
         factors = tuple(replace(factor, matrix=factor.matrix.transposed()) for factor in self.factors)
-        return replace(self, a=self.b, b=self.a, out=self.out.transposed(), addends=addends, factors=factors)
+        activation = self.activation and replace(self.activation, axis=1 - self.activation.axis)
+        out = self.out.transposed()
+        return replace(
+            self, a=self.b, b=self.a, out=out, addends=addends, factors=factors, activation=activation
+        )
 
     def __str__(self) -> str:
         batch = f"{self.batches} x " if self.batches > 1 else ""
         layout = "NT"[self.a.fast_axis] + "TN"[self.b.fast_axis]
         operands = " x ".join(dict.fromkeys(side.type_name for side in (self.a, self.b)))
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {operands} -> {self.out.type_name}"
+        then = f", {self.activation}" if self.activation else ""
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout} {operands} -> {self.out.type_name}{then}"
 
 
 Decomposition = Literal["heuristic", "data_parallel", "split_k", "stream_k"]

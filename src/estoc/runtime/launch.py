@@ -53,6 +53,7 @@ class TensorMap:
     form: Literal["swizzled", "plain", "padded_fp4"] = "swizzled"
     lines: int = 0  # if not zero, a load takes only the block's first so many
     tf32: bool = False  # round float32 to nearest on the way in; the tensor cores would truncate it
+    woven: bool = False  # a block's lines run over all of the first three axes, the last two of them whole
 
     @property
     def cluster_block(self) -> tuple[int, ...]:

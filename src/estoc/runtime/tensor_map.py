@@ -21,6 +21,8 @@ def encode(tensor: TensorMap, destination: int) -> None:
         tensor.lines or tensor.block[-2] // tensor.parts,
         tensor.swizzle_bytes // size or tensor.block[-1],
     )
+    if tensor.woven:
+        box = (box[2] // (tensor.shape[1] * tensor.shape[2]), *tensor.shape[1:3], box[3])
     swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
     element, shape = "TFLOAT32" if tensor.tf32 else f"UINT{8 * size}", tensor.shape
     if tensor.form == "padded_fp4":  # the driver counts codes, not bytes
