@@ -102,6 +102,15 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """One axis is cut into runs, one for each member of the inner batch. Only the device sees where."""
+
+    slot: int  # of the runs' ends
+    dtype: torch.dtype
+    axis: int  # M, N or K
+
+
+@dataclass(frozen=True)
 class Problem:
     """out = alpha * factors * (a @ b.T) + the sum of each addend times its scale.
 
@@ -120,6 +129,7 @@ class Problem:
     fast_accum: bool = False  # FP8 sums stay in the tensor cores
     swap: bool | None = None  # if the caller has fixed it; some mainloops' passes depend on the frame
     activation: Activation | None = None  # it gives the addends their roles, and the floats are then unused
+    groups: Groups | None = None
 
     @property
     def kind(self) -> Kind:
@@ -178,18 +188,27 @@ class Problem:
         axes = zip((*self.batch, *matrix.shape), (*matrix.batch_strides, *matrix.strides), strict=True)
         return 1 + sum((size - 1) * stride for size, stride in axes)
 
+    def ragged_axis(self, matrix: Matrix) -> int:
+        """The axis of `matrix` along which an access must stop at the end of its group, or -1.
+
+        A tile may read the next group's rows, since they reach only sums that are not written.
+        """
+        if self.groups and self.groups.axis == 2:
+            return 1 if matrix.slot in (self.a.slot, self.b.slot) else -1
+        return self.groups.axis if self.groups and matrix.slot == self.out.slot else -1
+
     def swapped(self) -> "Problem":
         """The same product, computed as its transpose."""
         addends = tuple(addend.transposed() for addend in self.addends)
         factors = tuple(replace(factor, matrix=factor.matrix.transposed()) for factor in self.factors)
         activation = self.activation and replace(self.activation, axis=1 - self.activation.axis)
-        out = self.out.transposed()
-        return replace(
-            self, a=self.b, b=self.a, out=out, addends=addends, factors=factors, activation=activation
-        )
+        groups = self.groups and replace(self.groups, axis=(1, 0, 2)[self.groups.axis])
+        turned = replace(self, a=self.b, b=self.a, out=self.out.transposed(), addends=addends)
+        return replace(turned, factors=factors, activation=activation, groups=groups)
 
     def __str__(self) -> str:
         batch = f"{self.batches} x " if self.batches > 1 else ""
+        batch = f"{self.batches} groups along {'MNK'[self.groups.axis]} of " if self.groups else batch
         layout = "NT"[self.a.fast_axis] + "TN"[self.b.fast_axis]
         operands = " x ".join(dict.fromkeys(side.type_name for side in (self.a, self.b)))
         then = f", {self.activation}" if self.activation else ""

@@ -21,26 +21,25 @@ class Slab:
 
 
 def refusal(problem: Problem, read: Callable[[Problem], Reading]) -> str | None:
-    """It does not depend on M, so that the same kernel serves every batch."""
-    smallest = 2 * _ROWS * (problem.k + 64) * 6  # three pieces of both operands, padded
-    if problem.kind != "fp32" or smallest <= MOST_BYTES or not read(problem).passes:
+    if problem.kind != "fp32" or not (size := _bytes(read(problem))):
+        return None
+    if size > MOST_BYTES and (problem.groups or problem.pairing(1) > 1):
+        return "the temporaries would pass 1 GiB, and a grouped or gated product cannot be cut in slabs"
+    # Three padded pieces of both operands. This leaves out M, so that the same kernel serves every batch.
+    if 2 * _ROWS * (problem.k + 64) * 6 <= MOST_BYTES:
         return None
     return f"with a K of {problem.k}, the temporaries of even {_ROWS} rows could pass 1 GiB"
 
 
 def cut(problem: Problem, read: Callable[[Problem], Reading]) -> tuple[Slab, ...]:
     """None at all if the whole product is within the bound."""
-    whole = sizes = (*problem.batch, problem.m, problem.n)
-    while not _fits(problem, read, sizes):
-        sizes = min(_halved(sizes), key=lambda each: _bytes(read(_part(problem, each))))
-    if sizes == whole:
+    if problem.kind != "fp32" or _bytes(read(problem)) <= MOST_BYTES:
         return ()
+    whole = sizes = (*problem.batch, problem.m, problem.n)
+    while _bytes(read(_part(problem, sizes))) > MOST_BYTES:
+        sizes = min(_halved(sizes), key=lambda each: _bytes(read(_part(problem, each))))
     corners = product(*(range(0, extent, size) for extent, size in zip(whole, sizes, strict=True)))
     return tuple(_slab(problem, corner, sizes) for corner in corners)
-
-
-def _fits(problem: Problem, read: Callable[[Problem], Reading], sizes: Sizes) -> bool:
-    return problem.kind != "fp32" or _bytes(read(_part(problem, sizes))) <= MOST_BYTES
 
 
 def _bytes(reading: Reading) -> int:
