@@ -59,7 +59,7 @@ class Split(Blackwell):
         return 4  # the MMAs get further ahead while a tile is written
 
     def strip_cols(self, config: Config, problem: Problem) -> int:
-        return min(config.tile[1], 64)
+        return min(config.tile[1], 32)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         a = tuple(a_feed(config, problem, piece) for piece in problem.a.pieces)
