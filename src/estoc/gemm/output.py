@@ -22,7 +22,9 @@ class Output(NamedTuple):
     matrix: Any  # mapped, if by TMA
     fast_axis: Any
     run: Any  # elements that a thread stores at once
-    chunk_cols: Any
+    chunk_cols: Any  # of the sums
+    down_bits: Any  # one along the axis that a gate halves
+    across_bits: Any
     batch: Any  # chunks that registers can hold with their addends
     buffers: Any  # for each consumer
 
@@ -30,13 +32,16 @@ class Output(NamedTuple):
 def argument(problem: Problem, chunk: tuple[int, int], buffers: int, blocks: int = 1) -> Output:
     """`chunk` is what one of a cluster's `blocks` writes at a time."""
     out = problem.out
-    by_tma = out.vectorised
+    by_tma, (down, across) = out.vectorised, map(problem.pairing, (0, 1))
+    written = (chunk[0] // down, chunk[1] // across)
     return Output(
         by_tma=by_tma,
-        matrix=by_tma and mapped.argument(problem, out, chunk, tiles.stacked(blocks)),
+        matrix=by_tma and mapped.argument(problem, out, written, tiles.stacked(blocks)),
         fast_axis=out.fast_axis,
         run=out.run,
         chunk_cols=chunk[1],
+        down_bits=down - 1,
+        across_bits=across - 1,
         batch=1 if any(all(addend.strides) for addend in problem.addends) else 4,
         buffers=buffers,
     )
@@ -53,9 +58,11 @@ def _staging_layout(rows: int, cols: int, fast_axis: int, dtype: gl.dtype, block
 def allocate(output: Output, rows: gl.constexpr, epilogue: epilogues.Epilogue) -> gl.shared_memory_descriptor:
     """One consumer's buffers for chunks on their way out, in the output's order."""
     dtype: gl.constexpr = epilogue.out.base.dtype.element_ty
-    slow: gl.constexpr = rows if output.fast_axis else output.chunk_cols
-    fast: gl.constexpr = output.chunk_cols if output.fast_axis else rows
-    layout: gl.constexpr = _staging_layout(rows, output.chunk_cols, output.fast_axis, dtype, gl.num_ctas())
+    height: gl.constexpr = rows >> output.down_bits
+    width: gl.constexpr = output.chunk_cols >> output.across_bits
+    slow: gl.constexpr = height if output.fast_axis else width
+    fast: gl.constexpr = width if output.fast_axis else height
+    layout: gl.constexpr = _staging_layout(height, width, output.fast_axis, dtype, gl.num_ctas())
     return gl.allocate_shared_memory(dtype, [output.buffers, slow, fast], layout)
 
 
@@ -109,7 +116,7 @@ def _write(
     tile = mapped.view(buffer, output.fast_axis == 0)
     if not output.by_tma:
         tile.store(values)
-        _store_by_threads(output, epilogue, tile, work.batch, work.row, work.col + index * output.chunk_cols)
+        _store_by_threads(output, epilogue, tile, work.batch, *_corner(output, work, index))
     else:
         if index == 0:
             tma.store_wait(0)
@@ -117,7 +124,13 @@ def _write(
             tma.store_wait(output.buffers - 1)
         tile.store(values)
         hopper.fence_async_shared()
-        mapped.store(output.matrix, work.batch, work.row, work.col + index * output.chunk_cols, buffer)
+        mapped.store(output.matrix, work.batch, *_corner(output, work, index), buffer)
+
+
+@gluon.jit
+def _corner(output: Output, work: scheduler.Work, index: gl.constexpr) -> gl.tuple:
+    """Of a chunk, in the output."""
+    return work.row >> output.down_bits, (work.col + index * output.chunk_cols) >> output.across_bits
 
 
 @gluon.jit
