@@ -1,4 +1,9 @@
-"""Matrices that the copy engine (TMA) moves, a tile at a time."""
+"""Matrices that the copy engine (TMA) moves, a tile at a time.
+
+TMA clips only at the end of an axis, and a group's rows end anywhere. So a ragged map has a very long axis of
+lines, which is entered as far from its end as the group has lines left. The two batch axes move that end to
+the group's, and cancel the long offset by wrapping the address round 2**64.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +18,15 @@ from estoc.device.team import Turn
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
 from estoc.runtime.launch import TensorMap
 
+MOST_RAGGED = 1 << 30  # lines
+_WRAP = (1 << 64) // MOST_RAGGED
+_LONGEST = 0x7FFF0000
+
 
 class Mapped(NamedTuple):
     tma: Any  # over [outer batch, inner batch, slow axis, fast axis]
     transposed: Any  # whether the matrix's rows are the fast axis
+    ragged: Any = False  # whether the slow axis is seen through a group's window
 
 
 def refusal(problem: Problem, kernels: str) -> str | None:
@@ -41,6 +51,9 @@ def argument(
     shape = (*problem.copies(matrix), *matrix.shape[::order])
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
+    if ragged := problem.ragged_axis(matrix) >= 0:
+        shape = (_LONGEST, _LONGEST, MOST_RAGGED, shape[-1])
+        strides = (_WRAP - strides[2], strides[2], *strides[2:])
     block, bits = (1, 1, *tile[::order]), tuple((0, 0, *bit[::order]) for bit in spread)
     rounds = (
         problem.precision == "tf32" and matrix in (problem.a, problem.b) and matrix.dtype == torch.float32
@@ -48,7 +61,7 @@ def argument(
     tensor = TensorMap(matrix.slot, matrix.dtype, shape, strides, block, bits, parts, tf32=rounds)
     if block[-1] * matrix.dtype.itemsize == ALIGNMENT:  # too narrow to swizzle, or to be worth sharing
         tensor = replace(tensor, form="plain", parts=1)
-    return Mapped(tensor, transposed)
+    return Mapped(tensor, transposed, ragged)
 
 
 @gluon.constexpr_function
@@ -79,10 +92,11 @@ def _coordinates(matrix: Mapped, batch: gl.tuple, row: gl.tensor, col: gl.tensor
     # A broadcast axis has size one in the map.
     shape = matrix.tma.descriptor.shape
     outer, inner = gl.minimum(batch[0], shape[0] - 1), gl.minimum(batch[1], shape[1] - 1)
-    if matrix.transposed:
-        return outer, inner, col, row
+    line, place = (col, row) if matrix.transposed else (row, col)
+    if matrix.ragged:
+        return shape[2], batch[3], shape[2] - (batch[3] - batch[2]) + line, place
     else:
-        return outer, inner, row, col
+        return outer, inner, line, place
 
 
 @gluon.jit

@@ -153,10 +153,11 @@ def _store_by_threads(
     rows, cols = tiles.indices(height, width, layout)
     pointers, _ = strided.locate(epilogue.out, strided.Block(batch, top, left, rows, cols))
     # How many lines each thread may still write. One comparison for each store keeps the stores flowing.
+    bottom, right = strided.extents(epilogue.out, batch)
     if output.fast_axis:
-        room = gl.where(cols < epilogue.out.cols - left, epilogue.out.rows - top, 0) - rows
+        room = gl.where(cols < right - left, bottom - top, 0) - rows
     else:
-        room = gl.where(rows < epilogue.out.rows - top, epilogue.out.cols - left, 0) - cols
+        room = gl.where(rows < bottom - top, right - left, 0) - cols
     for part in gl.static_range(tile.shape[slow] // lines):
         values = (tile.slice(part * lines, lines, slow) if lines < tile.shape[slow] else tile).load(layout)
         gl.store(pointers, values, room > part * lines)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from estoc.gemm.problem import Decomposition, Problem
+from estoc.gemm.problem import Decomposition, Groups, Problem
 from estoc.runtime.executor import COUNTERS
 
 # With one set of counters, a launch's workspace stays within 32 MiB.
@@ -12,9 +13,22 @@ PARTIAL_BYTES = (32 << 20) - 4 * COUNTERS
 # A tile has a counter for each role, and at least two units.
 _MAX_UNITS = COUNTERS // 2
 
+# Of K, in a grouped product. The fitted models price a fix-up at 1000 to 2000, and a thin wave runs faster.
+_WORTH_SAVING = 3072
+_SHORTEST_PART = 512
+
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Cut(NamedTuple):
+    """The axis that groups share."""
+
+    groups: Groups
+    members: int
+    length: int
+    tile: int
 
 
 @dataclass(frozen=True)
@@ -25,12 +39,21 @@ class Grid:
     tiles_n: int
     k_steps: int
     batch: tuple[int, int]
+    cut: Cut | None = None  # with one, the grid has the most tiles that any offsets could give
 
     @staticmethod
     def over(problem: Problem, tile: tuple[int, int, int]) -> "Grid":
         m, n, k = tile
         # An empty sum still takes one step, of masked loads.
-        return Grid(m, n, cdiv(problem.m, m), cdiv(problem.n, n), cdiv(problem.k, k) or 1, problem.batch)
+        counts = [cdiv(problem.m, m), cdiv(problem.n, n), cdiv(problem.k, k) or 1]
+        if not problem.groups:
+            return Grid(m, n, counts[0], counts[1], counts[2], problem.batch)
+        axis = problem.groups.axis
+        cut = Cut(problem.groups, problem.batches, (problem.m, problem.n, problem.k)[axis], tile[axis])
+        filled = min(cut.members, cut.length)
+        # Along K no work may look like a part of a tile, however short its group is.
+        counts[axis] = 1 if axis == 2 else filled + (cut.length - filled) // cut.tile
+        return Grid(m, n, counts[0], counts[1], counts[2], problem.batch if axis == 2 else (1, 1), cut)
 
     @property
     def tiles(self) -> int:
@@ -87,6 +110,54 @@ class Partition:
             case "stream_k":
                 return f"stream_k ({tiles} over {self.units} blocks)"
         return f"data_parallel ({self.grid.tiles} tiles on {self.blocks} blocks)"
+
+
+@dataclass(frozen=True)
+class Deferred(Partition):
+    """Of a grouped product. The device counts the tiles, and splits the last wave over at most `units`."""
+
+    most_parts: int = 1  # of a tile
+    fewest_parts: int = 1  # without room for these, the wave stays whole
+    streams: bool = False
+
+    @property
+    def aligned(self) -> bool:
+        return not self.streams
+
+    @property
+    def decomposition(self) -> Decomposition:
+        return "data_parallel" if not self.units else "stream_k" if self.streams else "split_k"
+
+    def settled(self, grid: Grid) -> Partition:
+        """What `scheduler.surveyed` makes of it, if the groups turn out to have these tiles."""
+        last = grid.tiles % self.blocks
+        units = min(self.units, last * self.most_parts)
+        units -= 0 if self.streams or not last else units % last
+        if units > last and units >= last * self.fewest_parts:
+            return Partition(grid, self.resident, last, units)
+        return Partition(grid, self.resident)
+
+    def __str__(self) -> str:
+        last = f", a thin last wave in up to {self.most_parts} parts" if self.units else ""
+        return f"{self.decomposition} (at most {self.grid.tiles} tiles on {self.blocks} blocks{last})"
+
+
+def deferred(
+    grid: Grid, resident: int, depth: int, decomposition: Decomposition, splits: int | None
+) -> Deferred:
+    """`depth` is K. Groups along K are never split."""
+    streams, most, fewest = decomposition == "stream_k", splits or grid.k_steps, 1
+    if decomposition == "heuristic" and not splits:
+        most, fewest = depth // _SHORTEST_PART, cdiv(depth, max(1, depth - _WORTH_SAVING))
+    most, room = min(most, grid.k_steps), min(PARTIAL_BYTES // grid.partial_bytes, _MAX_UNITS)
+    units = min(resident, grid.tiles * most, (room + 1) // 2 if streams else room)
+    if (
+        decomposition == "data_parallel"
+        or min(most, units) < max(2, fewest)
+        or not _fits_int32(grid, units, units)
+    ):
+        return Deferred(grid, resident)
+    return Deferred(grid, resident, 0, units, most, fewest, streams)
 
 
 def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:

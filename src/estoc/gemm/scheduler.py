@@ -4,6 +4,8 @@ Tiles are numbered in an order that keeps a wave's operands in the L2. The first
 out to the blocks in turn. The K steps of the others are laid end to end and cut into `units` equal runs,
 one for each block. Data-parallel has no such tiles; in split-K every cut between tiles is also a cut
 between runs; Stream-K is the general case.
+
+In a grouped product the device counts the tiles. They are numbered group after group, each in bands.
 """
 
 import math
@@ -13,7 +15,8 @@ import triton
 import triton.language as tl
 
 from estoc.device.divide import Divisor, divide, divide_with_rest, divisor
-from estoc.gemm.partition import Partition
+from estoc.gemm import groups
+from estoc.gemm.partition import Deferred, Partition
 from estoc.runtime.launch import Int
 
 
@@ -28,20 +31,37 @@ class Order(NamedTuple):
     last_band: Any
 
 
+class Found(NamedTuple):
+    """In place of a `Divisor` that only the device knows."""
+
+    value: Any
+
+
+class Splitting(NamedTuple):
+    """See `Deferred`."""
+
+    most_parts: Any
+    fewest_parts: Any
+    streams: Any
+
+
 class Schedule(NamedTuple):
     order: Order
     blocks: Divisor
     k_steps: Divisor
-    units: Divisor
-    split_steps: Divisor
+    units: Any
+    split_steps: Any
     whole_tiles: Any
     busy_units: Any  # zero if nothing is split
     tile_m: Any
     tile_n: Any
+    groups: Any = ()
+    splitting: Any = ()  # of their last wave, if it may be split
+    survey: Any = ()  # of the groups, once the device has made it
 
 
 class Work(NamedTuple):
-    batch: Any
+    batch: Any  # its two indices; for a group, also the window that ragged matrices are seen through
     row: Any
     col: Any
     k_begin: Any
@@ -68,19 +88,64 @@ def argument(partition: Partition) -> Schedule:
     band = math.ceil(grid.tiles_m / max(1, round(grid.tiles_m / side)))
     last_band, last_rows = divmod(grid.tiles_m - 1, band)
     sweeps = (grid.tiles_m * grid.tiles_n, grid.batch[1], band * grid.tiles_n, band, last_rows + 1)
+    if grid.cut and (axis := grid.cut.groups.axis) < 2:
+        band = math.ceil(partition.blocks / side if axis else side)
+        sweeps = (1, 1, band * (grid.tiles_m if axis else grid.tiles_n), band, 1)
     order = Order(*map(divisor, sweeps), Int(last_band))  # type: ignore[call-arg]
     counts = (partition.blocks, grid.k_steps, partition.units or 1, partition.split_tiles * grid.k_steps or 1)
     whole, busy = Int(partition.whole_tiles), Int(partition.units)
     sides = (Int(side, math.gcd(side, 16)) for side in (grid.tile_m, grid.tile_n))
-    return Schedule(order, *map(divisor, counts), whole, busy, *sides)  # type: ignore[call-arg]
+    grouping = groups.argument(grid) if grid.cut else ()
+    splitting: Any = ()
+    if isinstance(partition, Deferred) and partition.units:
+        splitting = Splitting(
+            *map(Int, (partition.most_parts, partition.fewest_parts, int(partition.streams)))
+        )
+    return Schedule._make([order, *map(divisor, counts), whole, busy, *sides, grouping, splitting, ()])
+
+
+@triton.jit
+def surveyed(schedule: Schedule) -> Schedule:
+    """A grouped schedule, ready for use. This reads global memory, and it and `work` need whole warps."""
+    survey = groups.survey(schedule.groups)
+    tiles = survey.strips * schedule.groups.strip_tiles.value
+    last, units = tiles * 0, tiles * 0
+    if len(schedule.splitting):
+        _, last = divide_with_rest(tiles, schedule.blocks)
+        units = tl.minimum(schedule.busy_units, last * schedule.splitting.most_parts)
+        units -= tl.where(schedule.splitting.streams != 0, 0, units % tl.maximum(last, 1))
+        splits = (units > last) & (units >= last * schedule.splitting.fewest_parts)
+        last, units = tl.where(splits, last, 0), tl.where(splits, units, 0)
+    return Schedule(
+        schedule.order,
+        schedule.blocks,
+        schedule.k_steps,
+        Found(tl.maximum(units, 1)),
+        Found(last * schedule.k_steps.value),
+        tiles - last,
+        units,
+        schedule.tile_m,
+        schedule.tile_n,
+        schedule.groups,
+        schedule.splitting,
+        survey,
+    )
+
+
+@triton.jit
+def _over(dividend: tl.tensor, by: Divisor) -> tl.tensor:
+    if len(by) == 1:  # it was found
+        return (dividend.to(tl.uint32) // by.value.to(tl.uint32)).to(tl.int32)
+    else:
+        return divide(dividend, by)
 
 
 @triton.jit
 def _assignment(schedule: Schedule, block: tl.tensor) -> tl.tuple:
     """How many whole tiles this block has, and the run of split steps that follows them."""
     whole = divide(schedule.whole_tiles - block + schedule.blocks.value - 1, schedule.blocks)
-    begin = divide(tl.minimum(block, schedule.busy_units) * schedule.split_steps.value, schedule.units)
-    end = divide(tl.minimum(block + 1, schedule.busy_units) * schedule.split_steps.value, schedule.units)
+    begin = _over(tl.minimum(block, schedule.busy_units) * schedule.split_steps.value, schedule.units)
+    end = _over(tl.minimum(block + 1, schedule.busy_units) * schedule.split_steps.value, schedule.units)
     return whole, begin, end
 
 
@@ -106,8 +171,12 @@ def work(schedule: Schedule, block: tl.tensor, index: tl.tensor) -> Work:
     k_begin = tl.where(is_whole, 0, tl.maximum(begin - offset, 0))
     k_end = tl.where(is_whole, k_steps, tl.minimum(end - offset, k_steps))
     tile = tl.where(is_whole, block + index * schedule.blocks.value, schedule.whole_tiles + split_tile)
-    batch, row, col = _place(schedule.order, tile)
-    return Work(batch, row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile, block)
+    if len(schedule.groups):
+        batch, row, col, more_steps = _place_in_group(schedule, tile)
+        return Work(batch, row, col, k_begin, k_end + more_steps, tile, block)
+    else:
+        batch, row, col = _place(schedule.order, tile)
+        return Work(batch, row * schedule.tile_m, col * schedule.tile_n, k_begin, k_end, tile, block)
 
 
 @triton.jit
@@ -121,8 +190,33 @@ def _place(order: Order, tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _place_in_group(schedule: Schedule, tile: tl.tensor) -> tl.tuple:
+    """The batch, the corner, and the K steps that follow the first if the groups lie along K."""
+    cut, order = schedule.groups, schedule.order
+    group = groups.find(cut, schedule.survey, divide(tile, cut.strip_tiles))
+    tile -= group.first_strip * cut.strip_tiles.value
+    if cut.along[2] != 0:
+        _, row, col = _place(order, tile)
+    else:
+        band, rest = divide_with_rest(tile, order.band_tiles)
+        above = band * order.band_rows.value
+        height = tl.minimum(order.band_rows.value, group.strips - above)
+        across = rest // height
+        strip = above + rest - across * height
+        row, col = tl.where(cut.along[0] != 0, strip, across), tl.where(cut.along[0] != 0, across, strip)
+    row = row * schedule.tile_m + group.start * cut.along[0]
+    col = col * schedule.tile_n + group.start * cut.along[1]
+    steps = divide(tl.maximum(group.end - group.start - 1, 0), cut.height) * cut.along[2]
+    return (tile * 0, group.index, group.start * cut.along[2], group.end), row, col, steps
+
+
+@triton.jit
 def is_split(schedule: Schedule, work: Work) -> tl.tensor:
-    return work.k_end - work.k_begin < schedule.k_steps.value
+    if len(schedule.groups) and not len(schedule.splitting):
+        # Never. LLVM sees that and drops the fix-up; Gluon would crash on a branch that it knows is dead.
+        return (work.tile & 1) > 1
+    else:
+        return work.k_end - work.k_begin < schedule.k_steps.value
 
 
 @triton.jit
@@ -131,8 +225,8 @@ def share(schedule: Schedule, work: Work) -> Share:
     _, begin, _ = _assignment(schedule, work.block)
     tile = work.tile - schedule.whole_tiles
     start, units = tile * schedule.k_steps.value, schedule.units.value
-    first_unit = divide((start + 1) * units - 1, schedule.split_steps)
-    last_unit = divide((start + schedule.k_steps.value) * units - 1, schedule.split_steps)
+    first_unit = _over((start + 1) * units - 1, schedule.split_steps)
+    last_unit = _over((start + schedule.k_steps.value) * units - 1, schedule.split_steps)
     straddles = first_unit * schedule.split_steps.value < start * units
     rank = last_unit - work.block
     return Share(tile, last_unit - first_unit + 1, rank, last_unit, straddles, begin >= start)

@@ -23,9 +23,10 @@ class Strided(NamedTuple):
     inner_stride: Any
     same_rows: Any  # a row vector, broadcast
     same_cols: Any
+    ragged: Any  # the axis that is seen through a group's window, or -1
 
 
-def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) -> Strided:
+def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False, ragged: int = -1) -> Strided:
     """`matrix` for a kernel, which may count on whole runs of `matrix.run` elements unless told not to."""
     fast, slow = matrix.fast_axis, 1 - matrix.fast_axis
     same = [broadcasts and axis == slow and matrix.strides[slow] == 0 for axis in (0, 1)]
@@ -39,7 +40,7 @@ def argument(matrix: Matrix, *, vectors: bool = True, broadcasts: bool = False) 
         strides[fast] = 1
     outer, inner = (Int(stride, run, 64) for stride in matrix.batch_strides)
     return Strided._make(
-        [Pointer(matrix.slot, matrix.dtype, run > 1), *extents, *strides, outer, inner, *same]
+        [Pointer(matrix.slot, matrix.dtype, run > 1), *extents, *strides, outer, inner, *same, ragged]
     )
 
 
@@ -54,13 +55,23 @@ class Block(NamedTuple):
 
 
 @triton.jit
+def extents(matrix: Strided, batch: tl.tuple) -> tl.tuple:
+    """The rows and columns that this member of the batch may touch."""
+    rows = batch[3] - batch[2] if matrix.ragged == 0 else matrix.rows
+    return rows, batch[3] - batch[2] if matrix.ragged == 1 else matrix.cols
+
+
+@triton.jit
 def locate(matrix: Strided, block: Block) -> tl.tuple:
     """Pointers to a block, and which of them lie inside the matrix."""
     start = matrix.base + (block.batch[0] * matrix.outer_stride + block.batch[1] * matrix.inner_stride)
+    if matrix.ragged >= 0:
+        start += block.batch[2].to(tl.int64) * (matrix.col_stride if matrix.ragged else matrix.row_stride)
+    height, width = extents(matrix, block.batch)
     # Adding the corner first keeps these products inside the loop over tiles. Hoisted, they would spill.
     down = (block.top.to(tl.int64) + block.rows.to(tl.int64)) * matrix.row_stride
     across = (block.left.to(tl.int64) + block.cols.to(tl.int64)) * matrix.col_stride
-    rows, cols = block.rows < matrix.rows - block.top, block.cols < matrix.cols - block.left
+    rows, cols = block.rows < height - block.top, block.cols < width - block.left
     if matrix.same_rows:
         return start + across, cols
     elif matrix.same_cols:

@@ -94,7 +94,9 @@ class Portable:
 
     def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
         step, format = self.step(config, problem)
-        a, b = strided.argument(problem.a), strided.argument(problem.b.transposed())
+        ragged = problem.ragged_axis(problem.a)  # both have K there, or neither
+        a = strided.argument(problem.a, ragged=ragged)
+        b = strided.argument(problem.b.transposed(), ragged=min(ragged, 0))
         return Mainloop(a, b, format, step, config.tile[2], target.has("pdl"))
 
     def launch(

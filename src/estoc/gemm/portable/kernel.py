@@ -8,7 +8,7 @@ import triton.language as tl
 from estoc.device import ptx
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
-from estoc.gemm import scheduler, strided
+from estoc.gemm import groups, scheduler, strided
 
 
 class Mainloop(NamedTuple):
@@ -28,6 +28,11 @@ def portable_gemm(
         ptx.wait_for_previous_kernel()
         ptx.let_next_kernel_start()
     rows, cols = tl.arange(0, fixup.rows)[:, None], tl.arange(0, fixup.cols)[None, :]
+    if len(schedule.groups):
+        schedule = scheduler.surveyed(schedule)
+        groups.clear_spare_rows(
+            schedule.survey, epilogue.out, tl.arange(0, 4)[:, None], tl.arange(0, 256)[None, :]
+        )
     for index in range(scheduler.count(schedule, tl.program_id(0))):
         work = scheduler.work(schedule, tl.program_id(0), index)
         sums = mainloop.multiply(mainloop, work, rows, cols)
