@@ -107,7 +107,7 @@ class Portable:
             self.mainloop(config, problem, target),
             scheduler.argument(partition),
             fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
-            epilogue.argument(problem),
+            epilogue.argument(problem, gluon=False),
         )
         return Launch(
             portable_gemm, args, target, partition.blocks, _warps(config), config.stages, dependent=dependent

@@ -49,9 +49,7 @@ def _add(
         left = strided.load(a, strided.Block(work.batch, work.row, start, rows, depth))
     else:
         left = _tile(a, Lines(work.batch, work.row, rows), start, method)
-    right = tl.trans(
-        _tile(b, Lines(work.batch, work.col, tl.arange(0, cols.shape[1])[:, None]), start, method)
-    )
+    right = tl.trans(_tile(b, Lines(work.batch, work.col, tl.trans(cols)), start, method))
     if not method.apart:
         return tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
     elif sums.dtype == tl.int32:  # so few products of bytes stay below 2^24, so their float32 sum is exact
@@ -94,7 +92,7 @@ def multiply_scaled(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, c
         mainloop.format[1], mainloop.b.coding.exponent_bits, mainloop.b.coding.mantissa_bits
     )
     a_lines = Lines(work.batch, work.row, rows)
-    b_lines = Lines(work.batch, work.col, tl.arange(0, cols.shape[1])[:, None])
+    b_lines = Lines(work.batch, work.col, tl.trans(cols))
     for k in range(work.k_begin, work.k_end):
         a, a_scales = _scaled_tile(
             mainloop.a, a_lines, k * mainloop.tile_k, mainloop.tile_k, mainloop.format[0]

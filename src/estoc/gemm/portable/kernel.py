@@ -8,7 +8,7 @@ import triton.language as tl
 from estoc.device import ptx
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
-from estoc.gemm import groups, scheduler, strided
+from estoc.gemm import gates, groups, scheduler, strided
 
 
 class Mainloop(NamedTuple):
@@ -35,7 +35,9 @@ def portable_gemm(
         )
     for index in range(scheduler.count(schedule, tl.program_id(0))):
         work = scheduler.work(schedule, tl.program_id(0), index)
-        sums = mainloop.multiply(mainloop, work, rows, cols)
+        at = gates.stored(epilogue.gate, strided.Block(work.batch, work.row, work.col, rows, cols))
+        moved = scheduler.Work(work.batch, at.top, at.left, work.k_begin, work.k_end, work.tile, work.block)
+        sums = mainloop.multiply(mainloop, moved, at.rows, at.cols)
         whole = ~scheduler.is_split(schedule, work)
         if not whole:
             share = scheduler.share(schedule, work)

@@ -69,7 +69,7 @@ class Expanding(Portable):
             expanding.Mainloop(kept, dense, metadata, codings, expanding.multiply, config.tile[2], dependent),
             scheduler.argument(partition),
             fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
-            epilogue.argument(problem),
+            epilogue.argument(problem, gluon=False),
         )
         return Launch(portable_gemm, args, target, partition.blocks, 4, config.stages, dependent=dependent)
 
