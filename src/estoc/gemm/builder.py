@@ -7,7 +7,7 @@ from typing import Any
 
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
-from estoc.gemm import families, partition, slabs
+from estoc.gemm import families, partition, routing, slabs
 from estoc.gemm.blackwell import mainloops as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
@@ -80,7 +80,7 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
     refusals = []
-    for precision in default.precisions(problem, machine, options):
+    for precision in (None,) if problem.groups else default.precisions(problem, machine, options):
         asked = replace(problem, precision=precision, fast_accum=options.fast_accum, swap=options.swap)
         try:
             return iter(_in_slabs(pick_backend(asked, machine, options), asked, machine, options))
@@ -90,7 +90,7 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
 
 
 def _in_slabs(backend: Backend, problem: Problem, machine: Machine, options: Options) -> list[Choice]:
-    cut = slabs.cut(problem, backend.reading)
+    cut = () if problem.groups else slabs.cut(problem, backend.reading)
     if not cut:
         return list(_priced(backend, problem, machine, options))
     distinct = {slab.problem for slab in cut}
@@ -106,11 +106,17 @@ def _priced(backend: Backend, problem: Problem, machine: Machine, options: Optio
     reading = backend.reading(problem)
     problem, passing = reading.problem, sum(each.microseconds(machine) for each in reading.passes)
     frames = (problem, problem.swapped())
-    preferred = _preferred_configs(backend, problem, machine, options)
+    typical = routing.typical(problem)
+    preferred = _preferred_configs(backend, typical, machine, options)
 
     def priced(config: Config) -> Iterator[Choice]:
         seen = frames[config.swap]
         grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
+        if problem.groups:
+            later = partition.deferred(grid, resident, seen.k, decomposition, splits)
+            time = passing + routing.microseconds(backend, config, seen, later, machine)
+            yield Choice(config, seen, reading.passes, later, time, backend=backend)
+            return
         for shares in partition.candidates(grid, resident, decomposition, splits):
             time = passing + backend.microseconds(config, seen, shares, machine)
             unsplit = wants_split and not shares.split_tiles
@@ -118,7 +124,7 @@ def _priced(backend: Backend, problem: Problem, machine: Machine, options: Optio
 
     # Planning delays a shape's first call, so only promising tiles are priced in every cluster.
     by_tile: dict[tuple[Any, ...], list[Config]] = {}
-    for config in preferred or _configs(backend, problem, machine.target, options):
+    for config in preferred or _configs(backend, typical, machine.target, options):
         by_tile.setdefault((config.tile, config.schedule, config.swap), []).append(config)
     firsts = [list(priced(family[0])) for family in by_tile.values()]
     times = [min(choice.microseconds for choice in choices) for choices in firsts]
@@ -141,7 +147,8 @@ def mainloop(name: str, problem: Problem, target: Target) -> Backend | None:
 
 def refusal(name: str, problem: Problem, target: Target) -> str | None:
     if backend := mainloop(name, problem, target):
-        return backend.refusal(problem, target) or slabs.refusal(problem, backend.reading)
+        own = routing.refusal(name, problem) or backend.refusal(problem, target)
+        return own or slabs.refusal(problem, backend.reading)
     return f"the {name} kernels do not multiply {problem.a.type_name} by {problem.b.type_name}"
 
 
