@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
 
 
 @contextlib.contextmanager
-def visit(name):
+def visit(name, sms=SIMULATED_SMS):
     """Run on the GPU if it can run `name`'s code, from PTX if need be, and else in the simulator."""
     target = arch.resolve(name)
     major, minor = torch.cuda.get_device_capability() if has_gpu() else (0, 0)
@@ -37,7 +37,7 @@ def visit(name):
         with executor.using("cuda", executor.gpu(torch.cuda.current_device(), target)):
             yield Site("cuda", target)
     else:
-        with estoc.simulate(name, sms=SIMULATED_SMS):
+        with estoc.simulate(name, sms=sms):
             yield Site("cpu", target)
 
 

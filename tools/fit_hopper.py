@@ -3,11 +3,15 @@
 python tools/fit_hopper.py measure times.json --seed 1    # on an H100
 python tools/fit_hopper.py fit times.json                 # anywhere, with SciPy; prints the rates
 python tools/fit_hopper.py score times.json               # how much slower the choice is than the best
+
+Quantised weights have a model of their own, whose times come from `measure --quantised`.
 """
 
 import functools
+import itertools
 import json
-import multiprocessing
+import math
+import random
 import statistics
 from pathlib import Path
 from typing import Any
@@ -18,75 +22,72 @@ import typer
 
 import estoc
 from estoc import arch
-from estoc.bench import gemm, shapes, timing
+from estoc.bench import peers, shapes, timing
 from estoc.gemm.builder import Choice
-from estoc.gemm.hopper import estimate
 from estoc.gemm.plan import Plan
-from estoc.ops import samples
-from estoc.runtime import cache, executor
-from estoc.runtime.launch import Launch
+from estoc.ops import packed, rehearsal, samples
+from estoc.runtime import executor
 
 TARGET = arch.resolve("sm_90a")
 MACHINE = arch.Machine.typical(TARGET)
 COUNTS = {"aligned": 120, "any": 50, "deep": 24, "decode": 48, "large": 14}
+FORMATS = ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "nvfp4")
 WEIGHTS = {"decode": 2, "large": 2.5}  # where a few per cent decide against cuBLAS
 
 app = typer.Typer(help=__doc__, add_completion=False)
-_launches: list[Launch] = []  # shared with the compiling processes by fork
 
 
-def candidates(shape: shapes.Shape) -> list[Choice]:
-    a, b, _ = samples.product(shape[:3], shape.layout + "T", (torch.bfloat16,) * 3, "meta")
-    return estoc.explain(estoc.matmul, a, b, arch=TARGET).choices
+def operands(shape: shapes.Shape, weight: str, device: str) -> list[Any]:
+    types = samples.read_types(("x", "weight"), "bf16", weight)
+    return samples.layer(shape[:3], shape.layout, types, device, samples.random)
 
 
-def contenders(shape: shapes.Shape) -> list[Choice]:
+def candidates(shape: shapes.Shape, weight: str) -> list[Choice]:
+    return estoc.explain(estoc.linear, *operands(shape, weight, "meta"), arch=TARGET).choices
+
+
+def contenders(shape: shapes.Shape, weight: str) -> list[Choice]:
     """The best-predicted candidates, and the best of each tile that is not hopeless."""
-    ranked = candidates(shape)
+    ranked = candidates(shape, weight)
     best = ranked[0].microseconds
     by_tile = {(choice.config.tile, choice.config.swap): choice for choice in reversed(ranked)}
     others = [choice for choice in by_tile.values() if choice.microseconds < 1.2 * best + 3]
     return list(dict.fromkeys(ranked[: 10 if best > 150 else 24 if best > 50 else 48] + others))
 
 
-def _compile(index: int) -> None:
-    cache.binary_for(_launches[index])
-
-
-def _run(plan: Plan, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    out = a.new_empty(a.shape[0], b.shape[1])
-    plan((a, b, out), (1,))
+def _run(plan: Plan, x: torch.Tensor, weight: Any) -> torch.Tensor:
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    _, data, extras = (None, weight, ()) if isinstance(weight, torch.Tensor) else packed.unpack(weight)
+    plan((x, data, out, *extras), (1,))
     return out
 
 
+def _drawn(seed: int, share: float, quantised: bool) -> list[tuple[str, shapes.Shape, str]]:
+    """Each shape with the name of its set and the type of its weight."""
+    if quantised:
+        layers = shapes.layers(random.Random(seed), int(150 * share), 1, 1024)
+        return [(name, shape, name) for shape, name in zip(layers, itertools.cycle(FORMATS))]
+    sets = {name: shapes.draw(name, seed, int(count * share)) for name, count in COUNTS.items()}
+    return [(name, shape, "bf16") for name, drawn in sets.items() for shape in drawn]
+
+
 @app.command()
-def measure(path: Path, seed: int = 0, share: float = 1) -> None:
-    drawn = [
-        (name, shape)
-        for name, count in COUNTS.items()
-        for shape in shapes.draw(name, seed, int(count * share))
-    ]
-    cases = [(name, shape, contenders(shape)) for name, shape in drawn if shape.m * shape.n * shape.k < 6e11]
-    launches = (
-        choice.launch(TARGET)
-        for _, _, choices in cases
-        for choice in {c.config.tile + (c.config.swap,): c for c in choices}.values()
-    )
-    _launches[:] = {cache.key(launch): launch for launch in launches}.values()
-    with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(_compile, range(len(_launches)), 1)
+def measure(path: Path, seed: int = 0, share: float = 1, quantised: bool = False) -> None:
+    drawn = [each for each in _drawn(seed, share, quantised) if math.prod(each[1][:3]) < 6e11]
+    cases = [(name, shape, weight, contenders(shape, weight)) for name, shape, weight in drawn]
+    tiles = [{(each.config.tile, each.config.swap): each for each in case[-1]} for case in cases]
+    rehearsal.compile_all([choice.launch(TARGET) for choices in tiles for choice in choices.values()])
 
     device, records = torch.device("cuda", 0), []
     runner = executor.gpu(0, TARGET)
-    for name, shape, choices in cases:
-        sets = timing.rotation(functools.partial(gemm.inputs, shape))[:16]
+    for name, shape, weight, choices in cases:
+        sets = timing.copies(operands(shape, weight, "cuda"))[:16]
         rivals = {str(choice): functools.partial(_run, Plan(choice, runner, device)) for choice in choices}
-        times, is_right = timing.race(rivals, sets, rounds=3), gemm.checker(*sets[-1])
+        times, is_right = timing.race(rivals, sets, rounds=3), peers.checker(*sets[-1], 2**-9)
         if wrong := [label for label, timed in times.items() if not is_right(timed.output)]:
             raise RuntimeError(f"wrong results for {shape}: {wrong}")
-        records.append(
-            {"set": name, "shape": shape, "times": {label: t.microseconds for label, t in times.items()}}
-        )
+        measured = {label: timed.microseconds for label, timed in times.items()}
+        records.append({"set": name, "shape": shape, "weight": weight, "times": measured})
         del times
         torch.cuda.empty_cache()
     path.write_text(json.dumps(records))
@@ -96,7 +97,7 @@ def _timed(paths: list[Path]) -> list[tuple[str, list[tuple[Choice, float]]]]:
     """For each shape, its set and its measured candidates, the best-predicted first."""
     found = []
     for record in (record for path in paths for record in json.loads(path.read_text())):
-        choices, times = candidates(shapes.Shape(*record["shape"])), record["times"]
+        choices, times = candidates(shapes.Shape(*record["shape"]), record["weight"]), record["times"]
         found.append(
             (record["set"], [(choice, times[str(choice)]) for choice in choices if str(choice) in times])
         )
@@ -122,12 +123,13 @@ def fit(paths: list[Path]) -> None:
     for number, (name, timed) in enumerate(_timed(paths)):
         best = min(time for _, time in timed)
         for choice, time in timed:
-            loads.append(estimate.load_of(choice.config, choice.problem, choice.partition, MACHINE))
+            loads.append(choice.backend.priced_load(choice.config, choice.problem, choice.partition, MACHINE))
             copying = sum(each.microseconds(MACHINE) for each in choice.passes)
             # Candidates near the best count most.
             rows.append(
                 (number, time, copying, 1 / (1 + (np.log(time / best) / 0.2) ** 2), WEIGHTS.get(name, 1))
             )
+    estimate = choice.backend.model
     load = estimate.Load(*np.array(loads, dtype=float).T)
     numbers, times, copying, near, weight = np.array(rows).T
     shape = numbers.astype(int)

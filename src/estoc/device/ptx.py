@@ -92,7 +92,7 @@ def is_leader() -> tl.tensor:
 
 
 @triton.jit
-def init_barrier(barrier: tl.tensor, count: tl.constexpr) -> None:
+def init_barrier(barrier: tl.tensor, count: tl.tensor) -> None:
     """For the leader."""
     _emit("mbarrier.init.shared::cta.b64 [$1], $2; // $0", "=r,r,r", (barrier, count))
 
@@ -123,15 +123,16 @@ def join_team() -> None:
 
 
 @triton.jit
-def arrive_in_team(barrier: tl.tensor, blocks: tl.tensor, count: tl.tensor) -> None:
-    """A warpgroup meets, and arrives `count` times at this barrier in each of the team's first `blocks`."""
+def arrive_in_team(barrier: tl.tensor, first: tl.tensor, blocks: tl.tensor, count: tl.tensor) -> None:
+    """A warpgroup meets, and arrives `count` times at this barrier in `blocks` blocks from rank `first`."""
     text: tl.constexpr = (
         "{ .reg .pred chosen; .reg .b32 peer, there; mov.u32 peer, %tid.x; and.b32 peer, peer, 127; "
-        "setp.lt.u32 chosen, peer, $2; @chosen mapa.shared::cluster.u32 there, $1, peer; "
+        "setp.lt.u32 chosen, peer, $2; add.u32 peer, peer, $4; "
+        "@chosen mapa.shared::cluster.u32 there, $1, peer; "
         "@chosen mbarrier.arrive.shared::cluster.b64 _, [there], $3; } // $0"
     )
     compat.barrier()
-    _emit(text, "=r,r,r,r", (barrier, blocks, count))
+    _emit(text, "=r,r,r,r,r", (barrier, blocks, count, first))
 
 
 @triton.constexpr_function

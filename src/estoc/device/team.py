@@ -1,6 +1,7 @@
 """Blocks that share the loads of neighbouring tiles by multicast, which spares the L2.
 
 A team is a cluster whose shape is a run-time argument. Ranks run down its first column, then the next.
+Several teams may share a cluster, in order of rank, to sum one part of K each.
 A stage of its channel is free once the consumers of every block have released it.
 """
 
@@ -23,6 +24,7 @@ class Team(NamedTuple):
     across_bits: Any
     first_row: Any  # a mask of the blocks in it, or zero if there is only one
     first_column: Any
+    parts: Any  # teams in the cluster
 
 
 class Turn(NamedTuple):
@@ -39,10 +41,10 @@ class Channel(NamedTuple):
     empty: Any
 
 
-def argument(down: int, across: int) -> Team:
+def argument(down: int, across: int, parts: int = 1) -> Team:
     first_row = sum(1 << column * down for column in range(across)) if across > 1 else 0
     first_column = (1 << down) - 1 if down > 1 else 0
-    return Team(*map(Int, (down.bit_length() - 1, across.bit_length() - 1, first_row, first_column)))
+    return Team(*map(Int, (down.bit_length() - 1, across.bit_length() - 1, first_row, first_column, parts)))
 
 
 @gluon.jit
@@ -68,14 +70,36 @@ def keep(channel: Channel) -> None:
 
 
 @gluon.jit
+def bits(team: Team) -> gl.tensor:
+    """log2 of its size."""
+    return team.down_bits + team.across_bits
+
+
+@gluon.jit
+def part(team: Team) -> gl.tensor:
+    return ptx.cluster_rank() >> bits(team)
+
+
+@gluon.jit
+def number(team: Team) -> gl.tensor:
+    """Among all teams of the launch."""
+    return ptx.cluster_index() * team.parts + part(team)
+
+
+@gluon.jit
+def _first(team: Team) -> gl.tensor:
+    return part(team) << bits(team)
+
+
+@gluon.jit
 def join(team: Team) -> None:
-    if team.down_bits + team.across_bits > 0:
+    if (bits(team) > 0) | (team.parts > 1):
         ptx.join_team()
 
 
 @gluon.jit
 def place(team: Team) -> gl.tuple:
-    rank = ptx.cluster_rank()
+    rank = ptx.cluster_rank() - _first(team)
     across = rank >> team.down_bits
     return rank - (across << team.down_bits), across
 
@@ -84,8 +108,10 @@ def place(team: Team) -> gl.tuple:
 def turns(team: Team) -> gl.tuple:
     """For what this block's row shares, and for what its column shares."""
     down, across = place(team)
-    along_row = Turn(across, team.across_bits, team.first_row << down)
-    return along_row, Turn(down, team.down_bits, team.first_column << (across << team.down_bits))
+    along_row = Turn(across, team.across_bits, team.first_row << (_first(team) + down))
+    return along_row, Turn(
+        down, team.down_bits, team.first_column << (_first(team) + (across << team.down_bits))
+    )
 
 
 @gluon.jit
@@ -106,16 +132,13 @@ def acquire(channel: Channel, step: gl.tensor, size: gl.tensor) -> gl.tensor:
 @gluon.jit
 def release(team: Team, channel: Channel, step: gl.tensor, pred: gl.tensor = True) -> None:
     """Consumer: hand the stage back to every producer. Every MMA that reads it must have finished."""
-    bits, empty = (
-        team.down_bits + team.across_bits,
-        channel.empty + 8 * channels.stage(channel.barriers, step),
-    )
-    ptx.arrive_in_team(empty, gl.where(pred, 1 << bits, 0), _ARRIVALS >> bits)
+    empty = channel.empty + 8 * channels.stage(channel.barriers, step)
+    ptx.arrive_in_team(empty, _first(team), gl.where(pred, 1 << bits(team), 0), _ARRIVALS >> bits(team))
 
 
 @gluon.jit
 def leave(team: Team, channel: Channel, steps: gl.tensor) -> None:
     """Leader: keep the block, and so its barriers, alive until the others have arrived for the last time."""
-    if team.down_bits + team.across_bits > 0:
+    if bits(team) > 0:
         for step in range(steps, steps + channel.barriers.full.shape[0]):
             _wait_until_free(channel, step)

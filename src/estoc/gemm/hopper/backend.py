@@ -8,7 +8,7 @@ from estoc.arch import Machine, Target
 from estoc.device import team
 from estoc.gemm import align, epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.hopper import direct, estimate, geometry
+from estoc.gemm.hopper import direct, estimate, gather, geometry
 from estoc.gemm.hopper.kernel import hopper_gemm
 from estoc.gemm.hopper.ring import Feed, Mainloop
 from estoc.gemm.partition import Partition
@@ -112,10 +112,20 @@ class Hopper:
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         # A cluster lies within one GPC, and GPCs differ in size from chip to chip. Larger ones strand SMs.
         stranded = machine.sms // 11 if config.blocks > 2 else 0
-        return max(1, (machine.sms - stranded) // config.blocks)
+        return max(1, (machine.sms - stranded) // config.blocks) * self.per_sm(config, problem)
+
+    def per_sm(self, config: Config, problem: Problem) -> int:
+        return 1
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        return self.model.microseconds(self.load(config, problem, partition, machine), self.model.RATES)
+        return self.model.microseconds(
+            self.priced_load(config, problem, partition, machine), self.model.RATES
+        )
+
+    def priced_load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
+        load = self.load(config, problem, partition, machine)
+        gathers = gather.parts_of(config, problem, partition, self.per_sm(config, problem)) > 1
+        return load._replace(split=gather.COST) if gathers else load
 
     def load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
         return estimate.load_of(config, problem, partition, machine)
@@ -153,10 +163,17 @@ class Hopper:
         rows, chunk_cols = geometry.rows(config), geometry.chunk_cols(config, problem)
         at_entry, in_consumers = self.registers(config, problem)
         (a, b), (multiply, format) = self.feeds(config, problem), self.step(config, problem)
+        gathering = gather.Gather(0, 0, False)
+        if gather.suits(config):
+            gathering = gather.argument(
+                a[0], b[0], config.stages, geometry.sharers(config), (rows, n), chunk_cols
+            )
+        parts = gather.parts_of(config, problem, partition, self.per_sm(config, problem))
+        parts = parts if gathering.slots and gather.has_room(gathering, n, parts) else 1
         mainloop = Mainloop(
             a=a,
             b=b,
-            team=team.argument(*config.cluster),
+            team=team.argument(*config.cluster, parts),
             lead=Int(self.lead(config, problem)),
             format=format,
             multiply=multiply,
@@ -173,15 +190,22 @@ class Hopper:
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
         adding = fixup.argument(partition, problem, (rows, n), deterministic, registers=128)
         adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
-        args = (mainloop, writing, scheduler.argument(partition), adding, epilogue.argument(problem))
+        args = (
+            mainloop,
+            writing,
+            scheduler.argument(partition),
+            adding,
+            epilogue.argument(problem),
+            gathering,
+        )
         return Launch(
             hopper_gemm,
             args,
             target,
-            partition.blocks,
+            partition.blocks // parts,
             registers=at_entry,
             dependent=True,
-            team=config.blocks,
+            team=config.blocks * parts,
         )
 
 

@@ -14,6 +14,7 @@ from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import mapped, scheduler, strided
 from estoc.gemm import output as outputs
+from estoc.gemm.hopper import gather as gathers
 from estoc.gemm.hopper.ring import Mainloop, Ring
 
 
@@ -24,12 +25,14 @@ def hopper_gemm(
     schedule: scheduler.Schedule,
     fixup: fixups.Fixup,
     epilogue: epilogues.Epilogue,
+    gather: gathers.Gather,
 ) -> None:
     a = _allocate(mainloop.a, mainloop.stages * mainloop.sharers)
     b = _allocate(mainloop.b, mainloop.stages)
     addresses = ([compat.shared_address(each) for each in a], [compat.shared_address(each) for each in b])
     turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a[0]
     ring = Ring(a, b, teams.allocate(mainloop.stages, mainloop.sharers), turns)
+    inbox = gathers.allocate(gather, mainloop, addresses) if gather.slots else ()
 
     # The producer goes on in the warps that start the kernel, since everything waits for its first load.
     first = outputs.allocate(output, mainloop.rows, epilogue)
@@ -37,7 +40,21 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (_produce, (mainloop, schedule, epilogue, ring, addresses)),
-                (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
+                (
+                    _consume,
+                    (
+                        mainloop,
+                        output,
+                        schedule,
+                        fixup,
+                        epilogue,
+                        gather,
+                        ring,
+                        inbox,
+                        first,
+                        gl.constexpr(0),
+                    ),
+                ),
             ],
             [4],
             [mainloop.registers],
@@ -47,13 +64,43 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (_produce, (mainloop, schedule, epilogue, ring, addresses)),
-                (_consume, (mainloop, output, schedule, fixup, epilogue, ring, first, gl.constexpr(0))),
-                (_consume, (mainloop, output, schedule, fixup, epilogue, ring, second, gl.constexpr(1))),
+                (
+                    _consume,
+                    (
+                        mainloop,
+                        output,
+                        schedule,
+                        fixup,
+                        epilogue,
+                        gather,
+                        ring,
+                        inbox,
+                        first,
+                        gl.constexpr(0),
+                    ),
+                ),
+                (
+                    _consume,
+                    (
+                        mainloop,
+                        output,
+                        schedule,
+                        fixup,
+                        epilogue,
+                        gather,
+                        ring,
+                        inbox,
+                        second,
+                        gl.constexpr(1),
+                    ),
+                ),
             ],
             [4, 4],
             [mainloop.registers, mainloop.registers],
         )
     teams.keep(ring.channel)
+    if gather.slots:
+        inbox.barriers._keep_alive()  # type: ignore[union-attr]
 
 
 @gluon.jit
@@ -89,7 +136,7 @@ def _own_work(
     mainloop: Mainloop, schedule: scheduler.Schedule, index: gl.tensor, role: gl.constexpr
 ) -> scheduler.Work:
     """The scheduler's tile is the whole team's. Move its corner to that of one role in this block."""
-    work = scheduler.work(schedule, ptx.cluster_index(), index)
+    work = scheduler.work(schedule, teams.number(mainloop.team), index)
     down, across = teams.place(mainloop.team)
     row, col = work.row + (down * mainloop.sharers + role) * mainloop.rows, work.col + across * mainloop.cols
     return scheduler.Work(work.batch, row, col, work.k_begin, work.k_end, work.tile, work.block)
@@ -120,7 +167,7 @@ def _produce(
     if ptx.is_leader():
         along_row, along_column = teams.turns(mainloop.team)
         step = 0
-        for index in range(scheduler.count(schedule, ptx.cluster_index())):
+        for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
             work = _own_work(mainloop, schedule, index, 0)
             if index == 0:
                 _prefetch(mainloop, epilogue, work)
@@ -145,7 +192,9 @@ def _consume(
     schedule: scheduler.Schedule,
     fixup: fixups.Fixup,
     epilogue: epilogues.Epilogue,
+    gather: gathers.Gather,
     ring: Ring,
+    inbox: gathers.Inbox,
     staging: gl.shared_memory_descriptor,
     consumer: gl.constexpr,
 ) -> None:
@@ -158,14 +207,17 @@ def _consume(
     teams.join(mainloop.team)
     member = ptx.cluster_rank() * mainloop.sharers + role
     step = 0
-    for index in range(scheduler.count(schedule, ptx.cluster_index())):
+    for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
         work = _own_work(mainloop, schedule, index, role)
         if not takes_turns or index % 2 == consumer:
             ptx.wait_for_previous_kernel()
             if takes_turns:
                 mbarrier.wait(ring.turns.index(consumer), (index // 2 + 1 - consumer) & 1)
             chunks = mainloop.multiply(mainloop, ring, work, step, consumer, output.chunk_cols)
-            outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, member)
+            if gather.slots and mainloop.team.parts > 1:
+                gathers.finish(gather, mainloop, ring, inbox, epilogue, work, chunks, role, output.fast_axis)
+            else:
+                outputs.finish(output, schedule, fixup, epilogue, work, staging, chunks, layout, member)
         step += work.k_end - work.k_begin
     if output.by_tma:
         tma.store_wait(0)

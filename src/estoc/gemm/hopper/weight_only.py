@@ -100,9 +100,9 @@ class WeightOnly(backend.Hopper):
         result = widen.reading(problem, 0, torch.bfloat16) if problem.kind == "narrow" else Reading(problem)
         return result.then(transpose.reading(result.problem))
 
-    def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
+    def per_sm(self, config: Config, problem: Problem) -> int:
         """One warpgroup cannot keep an SM decoding, so two light blocks share each."""
-        return super().resident(config, problem, machine) * (2 if geometry.is_light(config, problem) else 1)
+        return 2 if geometry.is_light(config, problem) else 1
 
     def load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
         manner = _is_woven(config, problem), _scales_sums(problem)

@@ -37,10 +37,13 @@ def shared_address(buffer: Shared) -> Tensor:
     return Tensor(len(addressed) << _OFFSET_BITS, INT32)
 
 
+def ring_at(address: Any) -> Shared:
+    return current_role().block.addressed[(int(address) >> _OFFSET_BITS) - 1]
+
+
 def item(address: Any) -> Shared:
     """The tile or barrier at `address`, in a ring whose address was taken."""
-    number, offset = divmod(int(address), 1 << _OFFSET_BITS)
-    ring = current_role().block.addressed[number - 1]
+    ring, offset = ring_at(address), int(address) % (1 << _OFFSET_BITS)
     index, rest = divmod(offset, ring.bits.strides[0])
     if rest:
         raise SimulationError("invalid", f"offset {offset} is not the start of an item of {list(ring.shape)}")
@@ -54,7 +57,7 @@ def is_leader() -> Tensor:
 
 @models(ptx.init_barrier)
 def init_barrier(barrier: Any, count: int) -> None:
-    mbarrier.init(item(barrier), count)
+    mbarrier.init(item(barrier), int(count))
 
 
 @models(ptx.wait)
@@ -68,10 +71,10 @@ def expect(barrier: Any, size: int) -> Steps:
 
 
 @models(ptx.arrive_in_team)
-def arrive_in_team(barrier: Any, blocks: Any, count: Any) -> Steps:
+def arrive_in_team(barrier: Any, first: Any, blocks: Any, count: Any) -> Steps:
     role = current_role()
     role.gather_threads()
-    for block in role.block.cluster.blocks[: int(blocks)]:
+    for block in role.block.cluster.blocks[int(first) : int(first + blocks)]:
         barrier_at(item(barrier).within(block), role.access("arrival")).arrive(int(count))
     yield
 
