@@ -43,7 +43,7 @@ def miscount(by):
 
 
 def scale_bytes(factor):
-    return lambda real, barrier, size, *args: real(barrier, int(size * factor), *args)
+    return lambda real, barrier, size, *args: real(barrier, int(int(size) * factor), *args)
 
 
 def one_more_outstanding(real, outstanding, *args, **kwargs):

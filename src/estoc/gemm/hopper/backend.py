@@ -8,7 +8,7 @@ from estoc.arch import Machine, Target
 from estoc.device import team
 from estoc.gemm import align, epilogue, fixup, mapped, output, scheduler
 from estoc.gemm.config import Config, KernelSchedule
-from estoc.gemm.hopper import direct, estimate, gather, geometry
+from estoc.gemm.hopper import direct, estimate, gather, geometry, weaving
 from estoc.gemm.hopper.kernel import hopper_gemm
 from estoc.gemm.hopper.ring import Feed, Mainloop
 from estoc.gemm.partition import Partition
@@ -163,13 +163,10 @@ class Hopper:
         rows, chunk_cols = geometry.rows(config), geometry.chunk_cols(config, problem)
         at_entry, in_consumers = self.registers(config, problem)
         (a, b), (multiply, format) = self.feeds(config, problem), self.step(config, problem)
-        gathering = gather.Gather(0, 0, False)
-        if gather.suits(config):
-            gathering = gather.argument(
-                a[0], b[0], config.stages, geometry.sharers(config), (rows, n), chunk_cols
-            )
+        a, b = weaving.weave(problem, a, b)
+        gathering = gather.argument(config, problem, a[0], b[0])
         parts = gather.parts_of(config, problem, partition, self.per_sm(config, problem))
-        parts = parts if gathering.slots and gather.has_room(gathering, n, parts) else 1
+        parts = parts if gather.has_room(gathering, n, parts) else 1
         mainloop = Mainloop(
             a=a,
             b=b,

@@ -17,7 +17,7 @@ class Rates(NamedTuple):
 
     launch: float = 2.41
     decode: float = 0.0156  # 64 x 16 weights
-    woven_decode: float = 0.0131
+    few_rows_decode: float = 0.0131
     scale_sums: float = 0.000255  # extra, for each column
     mma: float = 0.000194  # the same weights, times one column
     step: float = 0.13
@@ -42,7 +42,7 @@ class Load(NamedTuple):
     steps: Any
     slabs: Any  # of 64 x 16 weights, in a step
     cols: Any
-    woven: Any
+    few_rows: Any
     scales_sums: Any  # how often, in a slab
     alone: Any
     busy: Any  # the share of SMs
@@ -56,7 +56,7 @@ class Load(NamedTuple):
 
 
 def microseconds(load: Load, rates: Rates) -> Any:
-    slab = load.woven * rates.woven_decode + (1 - load.woven) * rates.decode
+    slab = load.few_rows * rates.few_rows_decode + (1 - load.few_rows) * rates.decode
     slab += load.cols * (rates.mma + load.scales_sums * rates.scale_sums)
     slowdown = (1 + load.alone * (rates.alone - 1)) * (1 + load.busy * rates.throttle)
     work = load.steps * (load.slabs * slab + rates.step) * slowdown
@@ -68,7 +68,12 @@ def microseconds(load: Load, rates: Rates) -> Any:
 
 
 def load_of(
-    config: Config, problem: Problem, partition: Partition, machine: Machine, woven: bool, scales_sums: bool
+    config: Config,
+    problem: Problem,
+    partition: Partition,
+    machine: Machine,
+    few_rows: bool,
+    scales_sums: bool,
 ) -> Load:
     grid, (m, n, k), encoding = partition.grid, config.tile, problem.a.encoding
     blocks = min(partition.blocks, partition.resident) * config.blocks
@@ -83,7 +88,7 @@ def load_of(
         steps=steps,
         slabs=m * k / (64 * 16),
         cols=n,
-        woven=woven,
+        few_rows=few_rows,
         scales_sums=16 / encoding.format.block[1] if encoding and scales_sums else 0,
         alone=geometry.consumers(config) == 1 and blocks <= machine.sms,
         busy=min(1, blocks / machine.sms),

@@ -37,14 +37,14 @@ class Inbox(NamedTuple):
 COST = 0.6  # as a share of the fix-up's
 
 
-def suits(config: Config) -> bool:
+def _suits(config: Config) -> bool:
     """Strips leave by thread stores, which for larger tiles take all that is gained."""
     return config.schedule == "cooperative" and config.tile[0] * config.tile[1] <= 128 * 96
 
 
 def parts_of(config: Config, problem: Problem, partition: Partition, per_sm: int) -> int:
     """How many teams add up each tile within one cluster: all of its parts, or else one."""
-    if partition.whole_tiles or not partition.aligned or not suits(config):
+    if partition.whole_tiles or not partition.aligned or not _suits(config):
         return 1
     parts, places = partition.units // partition.split_tiles, partition.resident * config.blocks
     size = parts * config.blocks
@@ -57,11 +57,13 @@ def parts_of(config: Config, problem: Problem, partition: Partition, per_sm: int
     return parts if fits and pays and not crowds else 1
 
 
-def argument(a: Feed, b: Feed, stages: int, sharers: int, shape: tuple[int, int], chunk_cols: int) -> Gather:
-    """Each of the `sharers` holds sums of `shape`."""
-    width = min(max(8, triton.next_power_of_2(shape[1]) // 8), chunk_cols)
-    in_a, in_b = (stages * _tile_bytes(feed) // (4 * shape[0] * width) for feed in (a, b))
-    return Gather(max(in_a, in_b // sharers), width, in_a >= in_b // sharers)
+def argument(config: Config, problem: Problem, a: Feed, b: Feed) -> Gather:
+    wanted = max(8, triton.next_power_of_2(config.tile[1]) // 8, epilogues.least_cols(problem))
+    width = min(wanted, geometry.chunk_cols(config, problem))
+    size = 4 * geometry.rows(config) * width
+    in_a = config.stages * _tile_bytes(a) // size
+    in_b = config.stages * _tile_bytes(b) // size // geometry.sharers(config)
+    return Gather(max(in_a, in_b) if _suits(config) else 0, width, in_a >= in_b)
 
 
 def _tile_bytes(feed: Feed) -> int:

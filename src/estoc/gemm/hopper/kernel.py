@@ -15,6 +15,7 @@ from estoc.gemm import fixup as fixups
 from estoc.gemm import mapped, scheduler, strided
 from estoc.gemm import output as outputs
 from estoc.gemm.hopper import gather as gathers
+from estoc.gemm.hopper import weaving
 from estoc.gemm.hopper.ring import Mainloop, Ring
 
 
@@ -128,7 +129,12 @@ def _load(
             below = repeat * feeds[index].matrix.tma.descriptor.block_type.shape[2]
             top, left = row + feeds[index].offset + below, k * feeds[index].depth
             place = slot * feeds[index].repeats + repeat
-            mapped.load_for_team(feeds[index].matrix, batch, top, left, full, addresses[index], place, turn)
+            if feeds[index].woven:
+                weaving.load_for_team(feeds[index], top, left, full, addresses[index], place, turn)
+            else:
+                mapped.load_for_team(
+                    feeds[index].matrix, batch, top, left, full, addresses[index], place, turn
+                )
 
 
 @gluon.jit
@@ -148,7 +154,10 @@ def _prefetch(mainloop: Mainloop, epilogue: epilogues.Epilogue, work: scheduler.
     for k in range(work.k_begin, gl.minimum(work.k_end, work.k_begin + mainloop.lead)):
         for role in gl.static_range(mainloop.sharers):
             row = work.row + role * mainloop.rows
-            mapped.prefetch(mainloop.a[0].matrix, work.batch, row, k * mainloop.a[0].depth)
+            if mainloop.a[0].woven:
+                weaving.prefetch(mainloop.a[0], row, k * mainloop.a[0].depth)
+            else:
+                mapped.prefetch(mainloop.a[0].matrix, work.batch, row, k * mainloop.a[0].depth)
     rows: gl.constexpr = mainloop.rows * mainloop.sharers
     for index in gl.static_range(len(epilogue.factors)):
         strided.prefetch(epilogue.factors[index].matrix, work.batch, work.row, work.col, rows, mainloop.cols)

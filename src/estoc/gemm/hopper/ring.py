@@ -20,6 +20,7 @@ class Feed(NamedTuple):
     offset: Any  # of its first row in the tile
     depth: Any  # its columns in one K step
     repeats: Any = 1  # tiles of following rows, which lie end to end in a stage
+    woven: Any = False  # see weaving.py
 
 
 class Mainloop(NamedTuple):

@@ -7,13 +7,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.device import tiles
-from estoc.gemm import strided
+from estoc.gemm import gates, strided
 from estoc.gemm.hopper import unpack
 from estoc.gemm.problem import Encoding, Matrix
 
 
 class Scales(NamedTuple):
     matrix: strided.Strided
+    gate: gates.Gate  # of a weight whose rows are fetched woven
     block_rows: Any
     block_cols: Any
     loads: Any  # from each row, for one K step
@@ -33,10 +34,10 @@ def as_words(encoding: Encoding, tile_k: int) -> tuple[Matrix, int]:
     return matrix, per_step
 
 
-def argument(encoding: Encoding, tile_k: int) -> Scales:
+def argument(encoding: Encoding, tile_k: int, gate: gates.Gate = gates.NONE) -> Scales:
     matrix, loads = as_words(encoding, tile_k)
     return Scales(
-        strided.argument(matrix, vectors=matrix.dtype == torch.int32), *encoding.format.block, loads
+        strided.argument(matrix, vectors=matrix.dtype == torch.int32), gate, *encoding.format.block, loads
     )
 
 
@@ -53,6 +54,8 @@ def of_rows(scales: Scales, batch: gl.tuple, top: gl.tensor, rows: gl.constexpr,
     """What K step `k` needs for these rows, as it lies in memory."""
     count: gl.constexpr = scales.loads
     lines, across = tiles.indices(rows, count, unpack.by_rows(rows, count, count))
+    if scales.gate.run > 1 and scales.gate.axis == 0:
+        top, lines = top >> 1, gates.unweave(scales.gate, lines)
     return _load(scales, batch, top + lines, k * count, across)
 
 

@@ -8,9 +8,9 @@ import torch
 import triton
 
 from estoc.arch import Machine, Target
-from estoc.gemm import encoded, transpose, widen
+from estoc.gemm import encoded, gates, transpose, widen
 from estoc.gemm.config import Config
-from estoc.gemm.hopper import backend, decoded, decoded_estimate, geometry, scales, unpack, woven
+from estoc.gemm.hopper import backend, decoded, decoded_estimate, few_rows, geometry, scales, unpack
 from estoc.gemm.hopper.backend import Entry
 from estoc.gemm.hopper.ring import Feed
 from estoc.gemm.partition import Partition
@@ -30,7 +30,7 @@ _MENU = (
 _FEW_COLUMNS = (8, 16)
 
 
-def _is_woven(config: Config, problem: Problem) -> bool:
+def _has_few_rows(config: Config, problem: Problem) -> bool:
     fp4 = encoded.element_of(problem.a).bits == 4
     return fp4 and not _scales_sums(problem) and config.tile[1] in _FEW_COLUMNS and config.tile[2] >= 128
 
@@ -80,7 +80,7 @@ class WeightOnly(backend.Hopper):
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         for config in super().menu(problem, target, batch_invariant):
-            if not (batch_invariant and _is_woven(config, problem.swapped())):  # it sums in another order
+            if not (batch_invariant and _has_few_rows(config, problem.swapped())):  # it sums in another order
                 yield config
 
     def tile_rule(self, config: Config, problem: Problem) -> str | None:
@@ -105,7 +105,7 @@ class WeightOnly(backend.Hopper):
         return 2 if geometry.is_light(config, problem) else 1
 
     def load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
-        manner = _is_woven(config, problem), _scales_sums(problem)
+        manner = _has_few_rows(config, problem), _scales_sums(problem)
         return decoded_estimate.load_of(config, problem, partition, machine, *manner)
 
     def stage_bytes(self, config: Config, problem: Problem) -> int:
@@ -132,8 +132,8 @@ class WeightOnly(backend.Hopper):
         encoding, scales_sums = problem.a.encoding, _scales_sums(problem)
         return decoded.multiply, decoded.Weight(
             code=unpack.argument(encoded.element_of(problem.a), problem.b.dtype),
-            scales=scales.argument(encoding, config.tile[2]) if encoding else False,
-            step=woven.by_mma if _is_woven(config, problem) else decoded.by_wgmma,
+            scales=scales.argument(encoding, config.tile[2], gates.argument(problem)) if encoding else False,
+            step=few_rows.by_mma if _has_few_rows(config, problem) else decoded.by_wgmma,
             chunk=_chunk(config, problem),
             scaled=bool(encoding),
             fed=bool(_fed_scales(config, problem)),

@@ -1,0 +1,73 @@
+"""A gated weight that is stored in two halves: feeds that put each gate's row near its up's."""
+
+from dataclasses import replace
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from estoc.device import ptx, woven
+from estoc.device import team as teams
+from estoc.gemm.activation import RUN
+from estoc.gemm.config import Config
+from estoc.gemm.hopper import geometry
+from estoc.gemm.hopper.ring import Feed
+from estoc.gemm.problem import Problem
+
+Feeds = tuple[Feed, ...]
+
+_RUN = gl.constexpr(RUN)
+
+
+def obstacle(config: Config, problem: Problem) -> str | None:
+    """Why this kernel cannot fetch the weight woven."""
+    assert problem.activation
+    axis = problem.activation.axis
+    weight = (problem.a, problem.b)[axis]
+    if problem.kind == "sparse" or problem.a.pieces or problem.b.pieces:
+        return "the Hopper kernels read sparse and split float32 weights only in order"
+    if weight.encoding and problem.b.dtype.itemsize == 1:
+        return "the Hopper kernels read the block scales of two 8-bit operands only in order"
+    if weight.fast_axis == 0 or any(weight.batch_strides) or weight.shape[0] % (2 * RUN):
+        return f"TMA needs one weight that is contiguous in K, with a multiple of {RUN} rows in each half"
+    if axis and min(geometry.widths(config.tile[1])) < 2 * RUN * config.cluster[0]:
+        return f"each block of a cluster must fetch at least {2 * RUN} rows of the weight"
+    return None
+
+
+def weave(problem: Problem, a: Feeds, b: Feeds) -> tuple[Feeds, Feeds]:
+    if not (problem.activation and problem.activation.woven):
+        return a, b
+    return (a, tuple(map(_woven, b))) if problem.activation.axis else (tuple(map(_woven, a)), b)
+
+
+def _woven(feed: Feed) -> Feed:
+    tensor = feed.matrix.tma
+    (rows, depth), pitch = tensor.shape[2:], tensor.strides[2]
+    shape, strides = (rows // (2 * RUN), 2, RUN, depth), (RUN * pitch, rows // 2 * pitch, pitch, 1)
+    tensor = replace(tensor, shape=shape, strides=strides, lines=0, woven=True)
+    return feed._replace(matrix=feed.matrix._replace(tma=tensor), woven=True)
+
+
+@gluon.jit
+def load_for_team(
+    feed: Feed,
+    row: gl.tensor,
+    col: gl.tensor,
+    barrier: gl.tensor,
+    ring: gl.tensor,
+    index: gl.tensor,
+    turn: teams.Turn,
+) -> None:
+    """As `mapped.load_for_team`."""
+    block: gl.constexpr = feed.matrix.tma.descriptor.block_type
+    line, receivers = (turn.part * block.shape[2]) >> turn.part_bits, turn.receivers
+    if not feed.matrix.tma.descriptor.layout.swizzle_byte_width:
+        line, receivers = line * 0, line * 0
+    woven.load_for_team(
+        feed.matrix.tma, row, col, barrier, ring + index * block.nbytes, line, receivers, _RUN
+    )
+
+
+@gluon.jit
+def prefetch(feed: Feed, row: gl.tensor, col: gl.tensor) -> None:
+    ptx.prefetch_tile(feed.matrix.tma, (row // (2 * _RUN), row * 0, row * 0, col))
