@@ -12,7 +12,7 @@ from estoc.device import channel, compat, ptx, tiles
 from estoc.device import team as teams
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
-from estoc.gemm import mapped, scheduler, strided
+from estoc.gemm import groups, mapped, scheduler, strided
 from estoc.gemm import output as outputs
 from estoc.gemm.hopper import gather as gathers
 from estoc.gemm.hopper import weaving
@@ -173,24 +173,34 @@ def _produce(
 ) -> None:
     """Keep the ring full for every K step that this block owns."""
     teams.join(mainloop.team)
-    if ptx.is_leader():
+    # Finding a group's tile takes a whole warp, so there the leader acts alone only within a tile.
+    grouped: gl.constexpr = len(schedule.groups) > 0
+    if grouped:
+        ptx.wait_for_previous_kernel()
+        schedule = scheduler.surveyed(schedule)
+    if grouped or ptx.is_leader():
         along_row, along_column = teams.turns(mainloop.team)
         step = 0
         for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
             work = _own_work(mainloop, schedule, index, 0)
-            if index == 0:
-                _prefetch(mainloop, epilogue, work)
-            ptx.wait_for_previous_kernel()
-            for k in range(work.k_begin, work.k_end):
-                full = teams.acquire(ring.channel, step, mainloop.stage_bytes)
-                stage = channel.stage(ring.channel.barriers, step)
-                for role in gl.static_range(mainloop.sharers):
-                    row, slot = work.row + role * mainloop.rows, stage * mainloop.sharers + role
-                    _load(mainloop.a, work.batch, row, k, full, addresses[0], slot, along_row)
-                _load(mainloop.b, work.batch, work.col, k, full, addresses[1], stage, along_column)
-                step += 1
-        ptx.let_next_kernel_start()
-        teams.leave(mainloop.team, ring.channel, step)
+            if not grouped or ptx.is_leader():
+                if index == 0:
+                    _prefetch(mainloop, epilogue, work)
+                ptx.wait_for_previous_kernel()
+                for k in range(work.k_begin, work.k_end):
+                    full = teams.acquire(ring.channel, step, mainloop.stage_bytes)
+                    stage = channel.stage(ring.channel.barriers, step)
+                    for role in gl.static_range(mainloop.sharers):
+                        row, slot = work.row + role * mainloop.rows, stage * mainloop.sharers + role
+                        _load(mainloop.a, work.batch, row, k, full, addresses[0], slot, along_row)
+                    _load(mainloop.b, work.batch, work.col, k, full, addresses[1], stage, along_column)
+                    step += 1
+        if not grouped or ptx.is_leader():
+            ptx.let_next_kernel_start()
+            teams.leave(mainloop.team, ring.channel, step)
+    if grouped:
+        lines, across = tiles.indices(4, 256, tiles.coalesced([4, 256], 1, 8, 4))
+        groups.clear_spare_rows(schedule.survey, epilogue.out, lines, across)
     ptx.retire()
 
 
@@ -214,6 +224,9 @@ def _consume(
     if output.by_tma:
         ptx.prefetch_map(output.matrix.tma.symbol)
     teams.join(mainloop.team)
+    if len(schedule.groups):
+        ptx.wait_for_previous_kernel()
+        schedule = scheduler.surveyed(schedule)
     member = ptx.cluster_rank() * mainloop.sharers + role
     step = 0
     for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
