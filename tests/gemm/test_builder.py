@@ -126,3 +126,13 @@ def test_hopper_kernels_fit_and_do_not_spill(m, n, case):
         assert binary.resources.spill_bytes <= parked, chosen.config
         assert binary.resources.shared_bytes <= HOPPER.chip.shared_bytes
         assert "serialized" not in binary.log
+
+
+def test_integer_sums_that_could_overflow_unseen_are_refused():
+    def explain(k, out_dtype):
+        a = torch.empty(64, k, dtype=torch.int8, device="meta")
+        return estoc.explain(estoc.matmul, a, a.T, out_dtype=out_dtype, arch="sm_90a")
+
+    assert explain(2**17 - 1, torch.float32).choice and explain(2**17, torch.int32).choice
+    with pytest.raises(estoc.UnsupportedError, match="past a K of 131071"):
+        explain(2**17, torch.float32)

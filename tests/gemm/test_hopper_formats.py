@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from formats.exact import expected, operand
+from formats.exact import expected, in_layout, operand
 from support import assert_exact, column_major
 
 import estoc
@@ -108,3 +108,13 @@ def test_a_full_size_layer_repeats_exactly(hopper, name, m):
     result = estoc.linear(x, weight, out_dtype=F32)
     assert_exact(result, expected(x, weight))
     assert all(torch.equal(estoc.linear(x, weight, out_dtype=F32), result) for _ in range(200))
+
+
+@pytest.mark.parametrize(
+    ("layout", "tile"), [("TN", None), ("TT", (128, 192, 32)), ("NN", (64, 64, 64)), ("NT", None)]
+)
+def test_tf32_copies_an_operand_only_if_both_lie_across_k(hopper, layout, tile):
+    a, b = in_layout(hopper.integers(200, 264, dtype=F32), hopper.integers(264, 136, dtype=F32), layout)
+    options = {"precision": "tf32", "backend": "hopper", "tile": tile}
+    assert len(estoc.explain(estoc.matmul, a, b, **options).choice.copies) == (layout == "NT")
+    assert_exact(estoc.matmul(a, b, **options), a.double() @ b.double())

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+import torch
+
 from estoc.arch import Machine, Target
 from estoc.errors import UnsupportedError
 from estoc.gemm import families, partition, routing, slabs
@@ -79,6 +81,7 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
     ):
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
+    _check_integer_sums(problem)
     refusals = []
     for precision in (None,) if problem.groups else default.precisions(problem, machine, options):
         asked = replace(problem, precision=precision, fast_accum=options.fast_accum, swap=options.swap)
@@ -87,6 +90,15 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
         except UnsupportedError as error:
             refusals.append(error)
     raise refusals[0]
+
+
+def _check_integer_sums(problem: Problem) -> None:
+    """An int32 output wraps as PyTorch's does, but a float one would hide that its sum had."""
+    if problem.sum_dtype == torch.int32 and problem.out.dtype.is_floating_point:
+        a, b = (255 if side.dtype == torch.uint8 else 128 for side in (problem.a, problem.b))
+        if problem.k > (most := (2**31 - 1) // (a * b)):
+            rule = f"int32 sums of these operands may overflow past a K of {most}, and this is {problem}"
+            raise UnsupportedError(rule, "the same product in pieces along K")
 
 
 def _in_slabs(backend: Backend, problem: Problem, machine: Machine, options: Options) -> list[Choice]:

@@ -37,10 +37,10 @@ class Transpose:
         return f"a copy of {'ab'[self.pairs[0][0].slot]} that is contiguous in K"
 
 
-def reading(problem: Problem) -> Reading:
-    """Both operands for TMA, with K as their fast axis."""
+def reading(problem: Problem, sides: str = "ab") -> Reading:
+    """Both operands for TMA, and these `sides` with K as their fast axis."""
     result = Reading(problem)
-    for side in "ab":
+    for side in sides:
         source = getattr(problem, side)
         if source.fast_axis == 0:
             lines = replace(source, strides=(source.shape[1], 1))

@@ -43,3 +43,34 @@ def multiply(
     done = [hopper.warpgroup_mma_wait(0, (each,)) for each in sums]
     rings.release(mainloop, ring, end - 1)
     return rings.as_chunks(done, chunk_cols)
+
+
+@gluon.jit
+def through_registers(
+    mainloop: rings.Mainloop,
+    ring: rings.Ring,
+    work: scheduler.Work,
+    first: gl.tensor,
+    consumer: gl.constexpr,
+    chunk_cols: gl.constexpr,
+) -> gl.tuple:
+    """For a TF32 operand `a` that lies across K. While threads turn it, the other consumer multiplies."""
+    sums: gl.tuple = ()
+    for piece in gl.static_range(len(mainloop.b)):
+        sums += (tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece], gl.float32, 8),)
+    for step in range(first, first + (work.k_end - work.k_begin)):
+        stage = rings.wait(ring, step)
+        a = rings.a_tile(mainloop, ring, 0, stage, consumer).load(
+            gl.DotOperandLayout(0, sums[0].type.layout, 1)
+        )
+        issued: gl.tuple = ()
+        for piece in gl.static_range(len(sums)):
+            own = gl.convert_layout(
+                a, gl.DotOperandLayout(0, sums[piece].type.layout, 1), assert_trivial=True
+            )
+            b = rings.b_tile(mainloop, ring, piece, stage)
+            issued += (hopper.warpgroup_mma(own, b, sums[piece], is_async=True),)
+        sums = hopper.warpgroup_mma_wait(0, issued + (a,))[: len(sums)]
+        rings.release(mainloop, ring, step)
+    rings.pass_turn(mainloop, ring, consumer)
+    return rings.as_chunks(sums, chunk_cols)

@@ -44,7 +44,7 @@ def _suits(config: Config) -> bool:
 
 def parts_of(config: Config, problem: Problem, partition: Partition, per_sm: int) -> int:
     """How many teams add up each tile within one cluster: all of its parts, or else one."""
-    if partition.whole_tiles or partition.decomposition != "split_k" or not _suits(config):
+    if partition.whole_tiles or not (partition.split_tiles and partition.aligned) or not _suits(config):
         return 1
     parts, places = partition.units // partition.split_tiles, partition.resident * config.blocks
     size = parts * config.blocks

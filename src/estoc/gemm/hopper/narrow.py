@@ -36,13 +36,11 @@ def _is_native(operand: Matrix) -> bool:
 
 
 class Narrow(backend.Hopper):
-    kinds: tuple[Kind, ...] = ("narrow", "fp32")
+    kinds: tuple[Kind, ...] = ("narrow",)
     clusters = ((1, 1), (2, 1), (1, 2))
 
     def format_refusal(self, problem: Problem) -> str | None:
         a, b = problem.a, problem.b
-        if problem.kind == "fp32" and problem.precision != "tf32":
-            return "Hopper's tensor cores read float32 as TF32, which was not asked for"
         if a.dtype.is_floating_point != b.dtype.is_floating_point or not (_is_native(a) and _is_native(b)):
             return f"Hopper's tensor cores do not multiply {a.type_name} by {b.type_name}"
         return None
@@ -83,3 +81,36 @@ class Narrow(backend.Hopper):
             for side in (problem.a, problem.b)
         )
         return promoted.multiply, promoted.Blocks(a or False, b or False, bool(a), bool(b))
+
+
+class Tf32(Narrow):
+    """One operand may lie across K, and then passes through registers as the kernel's first."""
+
+    kinds: tuple[Kind, ...] = ("fp32",)
+
+    def format_refusal(self, problem: Problem) -> str | None:
+        asked = problem.precision == "tf32"
+        return None if asked else "Hopper's tensor cores read float32 as TF32, which was not asked for"
+
+    def reading(self, problem: Problem) -> Reading:
+        if COPIES or problem.groups:
+            return transpose.reading(problem)
+        both = problem.a.fast_axis == problem.b.fast_axis == 0
+        return transpose.reading(problem, "" if not both else "a" if problem.m < problem.n else "b")
+
+    def tiles(self, problem: Problem) -> tuple[Entry, ...]:
+        entries = super().tiles(problem)
+        if problem.b.fast_axis:
+            return entries
+        return tuple((tile, f"{kind} swap") for tile, kind in entries)
+
+    def tile_rule(self, config: Config, problem: Problem) -> str | None:
+        if problem.b.fast_axis == 0:
+            return f"an operand that lies across K must come first, which takes swap={not config.swap}"
+        return super().tile_rule(config, problem)
+
+    def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
+        return direct.multiply if problem.a.fast_axis else direct.through_registers, ()
+
+
+COPIES = False

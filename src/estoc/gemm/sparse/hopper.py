@@ -62,12 +62,15 @@ class HopperSparse(backend.Hopper):
     def stage_bytes(self, config: Config, problem: Problem) -> int:
         return operands.stage_bytes(config, problem)
 
-    def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
-        load = estimate.load_of(config, problem, partition, machine)
+    def load(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> Any:
+        load = super().load(config, problem, partition, machine)
         m, n, k = config.tile
         depth = k * problem.a.dtype.itemsize / 128
         # Shared memory sets the pace: an MMA reads its 64 kept rows as well as x's.
-        load = load._replace(mmas=m * (n + 32) * depth / 64**2 * 0.55, narrow_mmas=0)
+        return load._replace(mmas=m * (n + 32) * depth / 64**2 * 0.55, narrow_mmas=0)
+
+    def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
+        load = self.priced_load(config, problem, partition, machine)
         # At the power limit, the SMs that a large cluster strands are not made up for by the clock.
         stranding = 1 + 0.05 * load.long * (config.blocks > 2)
         return stranding * estimate.microseconds(load, estimate.RATES)
