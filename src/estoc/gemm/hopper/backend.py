@@ -165,6 +165,8 @@ class Hopper:
         (a, b), (multiply, format) = self.feeds(config, problem), self.step(config, problem)
         a, b = weaving.weave(problem, a, b)
         gathering = gather.argument(config, problem, a[0], b[0])
+        if problem.groups:  # the host cannot make a cluster of parts that only the device counts
+            gathering = gathering._replace(slots=0)
         parts = gather.parts_of(config, problem, partition, self.per_sm(config, problem))
         parts = parts if gather.has_room(gathering, n, parts) else 1
         mainloop = Mainloop(

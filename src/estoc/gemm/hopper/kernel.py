@@ -130,7 +130,7 @@ def _load(
             top, left = row + feeds[index].offset + below, k * feeds[index].depth
             place = slot * feeds[index].repeats + repeat
             if feeds[index].woven:
-                weaving.load_for_team(feeds[index], top, left, full, addresses[index], place, turn)
+                weaving.load_for_team(feeds[index], batch, top, left, full, addresses[index], place, turn)
             else:
                 mapped.load_for_team(
                     feeds[index].matrix, batch, top, left, full, addresses[index], place, turn
@@ -155,7 +155,7 @@ def _prefetch(mainloop: Mainloop, epilogue: epilogues.Epilogue, work: scheduler.
         for role in gl.static_range(mainloop.sharers):
             row = work.row + role * mainloop.rows
             if mainloop.a[0].woven:
-                weaving.prefetch(mainloop.a[0], row, k * mainloop.a[0].depth)
+                weaving.prefetch(mainloop.a[0], work.batch, row, k * mainloop.a[0].depth)
             else:
                 mapped.prefetch(mainloop.a[0].matrix, work.batch, row, k * mainloop.a[0].depth)
     rows: gl.constexpr = mainloop.rows * mainloop.sharers

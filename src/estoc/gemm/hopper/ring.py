@@ -20,6 +20,7 @@ class Feed(NamedTuple):
     offset: Any  # of its first row in the tile
     depth: Any  # its columns in one K step
     repeats: Any = 1  # tiles of following rows, which lie end to end in a stage
+    member_rows: Any = 0  # woven rows from one member of a batch to the next
     woven: Any = False  # see weaving.py
 
 

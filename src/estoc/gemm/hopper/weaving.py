@@ -11,7 +11,8 @@ from estoc.gemm.activation import RUN
 from estoc.gemm.config import Config
 from estoc.gemm.hopper import geometry
 from estoc.gemm.hopper.ring import Feed
-from estoc.gemm.problem import Problem
+from estoc.gemm.problem import Matrix, Problem
+from estoc.runtime.launch import Int
 
 Feeds = tuple[Feed, ...]
 
@@ -27,11 +28,17 @@ def obstacle(config: Config, problem: Problem) -> str | None:
         return "the Hopper kernels read sparse and split float32 weights only in order"
     if weight.encoding and problem.b.dtype.itemsize == 1:
         return "the Hopper kernels read the block scales of two 8-bit operands only in order"
-    if weight.fast_axis == 0 or any(weight.batch_strides) or weight.shape[0] % (2 * RUN):
-        return f"TMA needs one weight that is contiguous in K, with a multiple of {RUN} rows in each half"
+    if weight.fast_axis == 0 or weight.shape[0] % (2 * RUN):
+        return f"TMA needs a weight that is contiguous in K, with a multiple of {RUN} rows in each half"
+    if not all(map(_is_stacked, (weight, weight.encoding.scales if weight.encoding else weight))):
+        return "TMA needs each expert's rows to follow the last one's"
     if axis and min(geometry.widths(config.tile[1])) < 2 * RUN * config.cluster[0]:
         return f"each block of a cluster must fetch at least {2 * RUN} rows of the weight"
     return None
+
+
+def _is_stacked(matrix: Matrix) -> bool:
+    return matrix.batch_strides in ((0, 0), (0, matrix.shape[0] * matrix.strides[0]))
 
 
 def weave(problem: Problem, a: Feeds, b: Feeds) -> tuple[Feeds, Feeds]:
@@ -42,15 +49,19 @@ def weave(problem: Problem, a: Feeds, b: Feeds) -> tuple[Feeds, Feeds]:
 
 def _woven(feed: Feed) -> Feed:
     tensor = feed.matrix.tma
-    (rows, depth), pitch = tensor.shape[2:], tensor.strides[2]
-    shape, strides = (rows // (2 * RUN), 2, RUN, depth), (RUN * pitch, rows // 2 * pitch, pitch, 1)
+    (members, rows, depth), pitch = tensor.shape[1:], tensor.strides[2]
+    # The map has no axis left for a batch, so its first axis runs on over the members' second halves.
+    pairs = (2 * members - 1) * rows // (2 * RUN)
+    shape, strides = (pairs, 2, RUN, depth), (RUN * pitch, rows // 2 * pitch, pitch, 1)
     tensor = replace(tensor, shape=shape, strides=strides, lines=0, woven=True)
-    return feed._replace(matrix=feed.matrix._replace(tma=tensor), woven=True)
+    apart = Int(2 * rows) if members > 1 else 0
+    return feed._replace(matrix=feed.matrix._replace(tma=tensor), member_rows=apart, woven=True)
 
 
 @gluon.jit
 def load_for_team(
     feed: Feed,
+    batch: gl.tuple,
     row: gl.tensor,
     col: gl.tensor,
     barrier: gl.tensor,
@@ -63,11 +74,13 @@ def load_for_team(
     line, receivers = (turn.part * block.shape[2]) >> turn.part_bits, turn.receivers
     if not feed.matrix.tma.descriptor.layout.swizzle_byte_width:
         line, receivers = line * 0, line * 0
+    row += batch[1] * feed.member_rows
     woven.load_for_team(
         feed.matrix.tma, row, col, barrier, ring + index * block.nbytes, line, receivers, _RUN
     )
 
 
 @gluon.jit
-def prefetch(feed: Feed, row: gl.tensor, col: gl.tensor) -> None:
+def prefetch(feed: Feed, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
+    row += batch[1] * feed.member_rows
     ptx.prefetch_tile(feed.matrix.tma, (row // (2 * _RUN), row * 0, row * 0, col))
