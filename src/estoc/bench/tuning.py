@@ -12,10 +12,10 @@ from torch import Tensor
 
 from estoc.bench import timing
 from estoc.errors import ArgumentError, UnsupportedError
-from estoc.gemm import builder, plan
+from estoc.gemm import builder, fusion, plan
 from estoc.gemm.builder import Choice
 from estoc.gemm.problem import Problem
-from estoc.ops import call, explain, lowering, overlap, packed, products, rehearsal, tuned
+from estoc.ops import call, explain, fused, lowering, overlap, packed, products, rehearsal, tuned
 from estoc.runtime import executor
 
 _FINALISTS = 3
@@ -50,7 +50,7 @@ def tune(
     out, options = given.get("out"), given.get("options", {})
     if out is None and torch._C._is_any_autocast_enabled():
         cast, options = products.autocast_product(tuple(inputs), options)
-        inputs = list(cast)
+        inputs = list(fused.uncast(form, cast, inputs))
     shape, dtype = lowering.check(form, inputs, out, given.get("out_dtype"))
     options, device = call.read_options(options, inputs), inputs[0].device
     runner = executor.for_device(device)
@@ -64,7 +64,7 @@ def tune(
         rule = "this product is empty, or its tensors are first copied, so it has no kernel of its own"
         raise UnsupportedError(rule, "contiguous tensors that are not empty")
 
-    choices = _shortlist(builder.candidates(problem, runner.machine, options), candidates)
+    choices = _shortlist(fusion.candidates(problem, runner.machine, options), candidates)
     target = runner.machine.target
     rehearsal.compile_all([choice.launch(target, options.deterministic) for choice in choices])
     parts = [

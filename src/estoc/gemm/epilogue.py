@@ -7,7 +7,7 @@ import triton.language as tl
 
 from estoc.gemm import functions, gates, strided
 from estoc.gemm.activation import RUN
-from estoc.gemm.problem import Problem
+from estoc.gemm.problem import Matrix, Problem
 from estoc.runtime.launch import Float
 
 
@@ -43,7 +43,7 @@ def least_cols(problem: Problem) -> int:
 
 def argument(problem: Problem, gluon: bool = True) -> Epilogue:
     factors = tuple(
-        Factor(strided.argument(each.matrix, broadcasts=True), not any(each.matrix.strides), each.divides)
+        Factor(strided.argument(each.matrix, broadcasts=True), _is_uniform(each.matrix), each.divides)
         for each in problem.factors
     )
     addends = tuple(strided.argument(matrix, broadcasts=True) for matrix in problem.addends)
@@ -53,7 +53,12 @@ def argument(problem: Problem, gluon: bool = True) -> Epilogue:
         function = functions.BY_NAME[function].forward if isinstance(function, str) else function
         scales, roles = (), Roles(True, function, given.scales, given.before, given.before + given.extras)
     gate = gates.argument(problem, gluon)
-    return Epilogue(strided.argument(problem.out), factors, addends, scales, gate, roles)
+    out = strided.argument(problem.out, ragged=problem.ragged_axis(problem.out))
+    return Epilogue(out, factors, addends, scales, gate, roles)
+
+
+def _is_uniform(matrix: Matrix) -> bool:
+    return not any(matrix.strides + matrix.batch_strides)
 
 
 @triton.jit

@@ -10,7 +10,8 @@ from estoc.formats import catalog
 from estoc.formats.quantize import quantize
 from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
-from estoc.ops import gradients, products, traced
+from estoc.ops import activations as functions
+from estoc.ops import fused, gradients, products, traced
 from estoc.ops.packed import Packed
 
 
@@ -19,8 +20,25 @@ def checked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with a product's options."""
+class _Activated:
+    """A layer that `convert` has changed from PyTorch's has these defaults."""
+
+    activation: Any = None
+    interleaved: bool = False
+
+    def end_with(self, activation: Any, interleaved: bool, rows: int) -> None:
+        form, _ = fused.spell(None, None, None, activation, interleaved)
+        if form.activation and form.activation.gated and rows % 2:
+            raise ArgumentError(f"{activation} halves out_features, which must be even, not {rows}")
+        self.activation, self.interleaved = activation, interleaved
+
+    def described(self) -> str:
+        name = getattr(self.activation, "__name__", self.activation)
+        return f", activation={name}" * bool(name) + ", interleaved=True" * self.interleaved
+
+
+class Linear(torch.nn.Linear, _Activated):
+    """`torch.nn.Linear`, with `linear`'s activation and options. A gate gives half of `out_features`."""
 
     def __init__(
         self,
@@ -29,13 +47,27 @@ class Linear(torch.nn.Linear):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        activation: Any = None,
+        interleaved: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.options = checked(options)
+        self.end_with(activation, interleaved, out_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        return products.linear(input, self.weight, self.bias, **self.options)
+        return products.linear(
+            input,
+            self.weight,
+            self.bias,
+            activation=self.activation,
+            interleaved=self.interleaved,
+            **self.options,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self.described()
 
 
 class TransposedLinear(torch.nn.Module):
@@ -49,7 +81,7 @@ class TransposedLinear(torch.nn.Module):
         return products.linear(x, self.weight.T, self.bias, **self.options)
 
 
-class PackedLinear(torch.nn.Module):
+class PackedLinear(torch.nn.Module, _Activated):
     """A layer whose weight is quantised or sparse, and constant.
 
     With `activations`, an input is first quantised to that format, and its gradient passes straight through.
@@ -64,12 +96,15 @@ class PackedLinear(torch.nn.Module):
         bias: Tensor | None = None,
         *,
         activations: str | None = None,
+        activation: Any = None,
+        interleaved: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
         plain = bias is None or isinstance(bias, torch.nn.Parameter)
         self.register_parameter("bias", bias if plain else torch.nn.Parameter(bias))  # type: ignore[arg-type]
         self.take(weight if isinstance(weight, PackedWeight) else PackedWeight(weight), activations, options)
+        self.end_with(activation, interleaved, self.out_features)
 
     def take(self, weight: PackedWeight, activations: str | None, options: dict[str, Any]) -> None:
         self.activations, self.options = read_activations(activations), checked(options)
@@ -78,21 +113,23 @@ class PackedLinear(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.operand()
+        ending = {"activation": self.activation, "interleaved": self.interleaved}
         if self.activations is None:
-            return products.linear(input, weight, self.bias, **self.options)
+            return products.linear(input, weight, self.bias, **ending, **self.options)
         x = products.autocast(input)
         name, element = self.activations
         rows = quantize(x.reshape(-1, x.shape[-1]), name, element=element)
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **ending, **self.options)
+            return result.view(*x.shape[:-1], result.shape[-1])
         result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **self.options)
         result = result.view(*x.shape[:-1], self.out_features)
-        if x.requires_grad and torch.is_grad_enabled():
-            return result + _StraightThrough.apply(x, weight, gradients.carried(self.options))
-        return result
+        result = result + _StraightThrough.apply(x, weight, gradients.carried(self.options))
+        return functions.activate(result, self.activation, self.interleaved)
 
     def extra_repr(self) -> str:
-        return f"bias={self.bias is not None}" + (
-            f", activations={self.activations[0]}" if self.activations else ""
-        )
+        narrow = f", activations={self.activations[0]}" if self.activations else ""
+        return f"bias={self.bias is not None}{narrow}{self.described()}"
 
 
 def read_activations(name: str | None) -> tuple[str, str] | None:

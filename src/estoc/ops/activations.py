@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from estoc.errors import UnsupportedError
 from estoc.formats.traced import is_traced
 from estoc.gemm.activation import GATED
 from estoc.gemm.problem import ALIGNMENT, Matrix
@@ -50,8 +51,13 @@ def with_pytorch(sums: Tensor, name: str, interleaved: bool) -> Tensor:
     return _IN_PYTORCH[name](*parts(wide, name, interleaved)).to(sums.dtype)
 
 
-def activate(sums: Tensor, name: str, interleaved: bool = False) -> Tensor:
+def activate(sums: Tensor, name: Any, interleaved: bool = False) -> Tensor:
     """A built-in activation along the last axis. A compiler is given PyTorch's operators, which it fuses."""
+    if name is None:
+        return sums
+    if not isinstance(name, str):
+        rule = "an activation of your own has no gradient, and takes no DTensors"
+        raise UnsupportedError(rule, "torch.no_grad() and plain tensors, or a built-in activation")
     if is_traced(sums) or type(sums) is not Tensor or sums.dtype not in dtypes.FLOATS:
         return with_pytorch(sums, name, interleaved)
     if not sums.numel() or not executor.for_device(sums.device):

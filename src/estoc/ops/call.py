@@ -1,5 +1,6 @@
 """One product's way from tensors to a launch. All that depends only on shapes and strides is done once."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from estoc.errors import ArgumentError
 from estoc.gemm.options import Options
-from estoc.ops import dtypes, lowering, overlap, packed
+from estoc.ops import activations, custom, dtypes, fused, lowering, overlap, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS, unpack
 from estoc.runtime import executor, memory
 
+SUMS_BYTES = 256 << 20  # that wait for a gate's own launch, at any one time
+_ROWS = 128  # no block of scales is cut by a multiple of this
 _REMEMBERED = 2048
 _calls: dict[tuple[Any, ...], "Call"] = {}
 
@@ -95,6 +98,7 @@ class Call:
         self._form = form
         self.shape, self.dtype = lowering.check(form, inputs, out, out_dtype)
         self._options = read_options(options, inputs)
+        check_function(form, inputs)
         self.device = inputs[0].device
         self.exact = self.dtype == torch.int32 and packed.dtype_of(inputs[0]) in dtypes.BYTES
         if out is None or out.shape != self.shape:
@@ -106,12 +110,17 @@ class Call:
         self._runner = executor.for_device(self.device) if out.numel() else None
         self.launch: Launch | None = None
         if self._runner and (problem := lowering.lower(form, inputs, out, zeros)):
-            from estoc.gemm import builder, plan  # they import Triton, which `import estoc` should not
+            from estoc.gemm import (
+                builder,
+                fusion,
+                plan,
+            )  # they import Triton, which `import estoc` should not
             from estoc.ops import tuned
 
             asked = (problem, self._runner.machine, self._options)
-            choice = tuned.winner(*asked) or builder.choose(*asked)
-            self.launch = plan.Plan(choice, self._runner, self.device, self._options.deterministic)
+            with contextlib.suppress(fusion.UnfusedError):
+                choice = tuned.winner(*asked) or min(fusion.candidates(*asked), key=builder.rank)
+                self.launch = plan.Plan(choice, self._runner, self.device, self._options.deterministic)
 
     def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Make ready to write into the caller's `out`."""
@@ -132,10 +141,19 @@ class Call:
         return list(map(packed.stand_in, inputs))
 
     def fall_back(self, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
-        if self._runner:
+        if self._runner and self._form.activation and self._form.activation.gated:
+            _gate_apart(self._form, inputs, out, vars(self._options))
+        elif self._runner:
             _with_copies(self._form, inputs, out, floats, vars(self._options))
         elif out.numel() and not out.is_meta:
             with_pytorch(self._form, inputs, out, floats)
+
+
+def check_function(form: Form, inputs: Sequence[Any]) -> None:
+    activation = form.activation
+    if activation and not isinstance(activation.function, str | None):
+        extras = inputs[2 + activation.before :][: activation.extras]
+        custom.check(activation.function, tuple(each.dtype for each in extras))
 
 
 def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
@@ -161,7 +179,7 @@ def with_pytorch(form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequenc
         wide = after = torch.float64
     else:
         plain = first == second == out.dtype and first.itemsize > 1
-        lone = plain and not addends and floats[0] == 1
+        lone = plain and not addends and floats[0] == 1 and not form.activation
         wide = after = first if lone or not out.is_floating_point() else torch.float32
     left, right = lowering.as_matrices(form, packed.dense(a, wide), packed.dense(b, wide))
     if floats[0] == 0:
@@ -169,7 +187,11 @@ def with_pytorch(form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequenc
     if out.dtype == torch.int32 and after == torch.int64:
         floats = [int(value) for value in floats]
     with torch._C._DisableAutocast():  # the types are settled already
-        total = torch.matmul(left, right).reshape(out.shape).to(after) * floats[0]
+        total = torch.matmul(left, right).to(after) * floats[0]
+    if form.activation:
+        out.copy_(fused.finish(form.activation, total.view(*out.shape[:-1], -1), addends))
+        return
+    total = total.reshape(out.shape)
     for addend, scale in zip(addends, floats[1:], strict=True):
         if scale != 0:
             total += addend.to(after) * scale
@@ -193,6 +215,38 @@ def _with_copies(
         addends = [addend[None].flatten(0, -3) for addend in results[1:]]
         form = _BATCHED[len(addends)]
     out.copy_(run(form, (*operands, *addends), tuple(floats), None, out.dtype, options).view(out.shape))
+
+
+def before_gate(form: Form, inputs: Sequence[Any]) -> tuple[Form, list[Any]]:
+    """The product that gives a gate its input, with x and the addends as matrices."""
+    assert form.activation
+    (x, weight), count = inputs[:2], 2 + form.activation.before
+    shape = (*x.shape[:-1], weight.shape[0])
+    # A float32 output takes addends of any float type, as the real output's might not be the operands'.
+    addends = [each.float().resolve_neg().expand(shape).reshape(-1, shape[-1]) for each in inputs[2:count]]
+    return fused.form(form.names[:count], None, False), [_as_matrix(x), _as_matrix(weight), *addends]
+
+
+def _gate_apart(form: Form, inputs: Sequence[Any], out: Tensor, options: dict[str, Any]) -> None:
+    """Two launches for each slab of rows. The sums between them are float32, so they are rounded once."""
+    assert form.activation
+    first, (x, weight, *addends) = before_gate(form, inputs)
+    rows, name, interleaved = (
+        out.view(-1, out.shape[-1]),
+        form.activation.function,
+        form.activation.interleaved,
+    )
+    residuals = [
+        each.resolve_neg().expand(out.shape).reshape(rows.shape) for each in inputs[len(first.names) :]
+    ]
+    step, packing = max(1, SUMS_BYTES // (4 * _ROWS * weight.shape[0])) * _ROWS, PACKINGS.get(type(x))
+    for top in range(0, len(rows), step):
+        part = slice(top, min(top + step, len(rows)))
+        own = x if len(rows) <= step else packing.rows(x, part.start, part.stop) if packing else x[part]
+        given = (own, weight, *(each[part] for each in addends))
+        sums = run(first, given, (1,) * (len(given) - 1), None, torch.float32, options)
+        activations.write(sums, name, interleaved, [each[part] for each in residuals], rows[part])
+        del sums
 
 
 def _as_matrix(operand: Any) -> Any:

@@ -9,6 +9,7 @@ from estoc.errors import ArgumentError, UnsupportedError
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 BYTES = (torch.int8, torch.uint8)
+WHOLE_EXTRAS = (torch.bool, *BYTES, torch.int16, torch.int32, torch.int64)  # for a user's activation
 LARGEST_WHOLE = 2**24  # alpha and beta reach a kernel as float32
 
 

@@ -9,10 +9,10 @@ import torch
 
 from estoc import arch as archs
 from estoc.arch import Machine, Target
-from estoc.gemm import builder
+from estoc.gemm import builder, fusion
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
-from estoc.ops import attention_explain, call, lowering, products, tuned
+from estoc.ops import attention_explain, call, fused, lowering, products, tuned
 from estoc.ops.packed import Operand
 from estoc.runtime import executor
 
@@ -26,10 +26,11 @@ class Explanation:
     choices: list[builder.Choice]  # the cheapest first
     refusals: dict[str, str]  # by backend
     tuned: bool = False  # the first choice won a measurement
+    then: str = ""  # a launch after the product
 
     @staticmethod
     def of(problem: Problem, machine: Machine, options: Options) -> "Explanation":
-        choices = sorted(dict.fromkeys(builder.candidates(problem, machine, options)), key=builder.rank)
+        choices = sorted(dict.fromkeys(fusion.candidates(problem, machine, options)), key=builder.rank)
         if winner := tuned.winner(problem, machine, options):
             choices.sort(key=lambda choice: choice != winner)
         chosen = choices[0].config.backend
@@ -57,6 +58,7 @@ class Explanation:
             f"  workspace: {best.partition.workspace_bytes / 2**20:.2f} MiB",
         ]
         lines += [f"  first: {each}" for each in best.passes]
+        lines += [f"  then: {self.then}"] if self.then else []
         if len(self.choices) > 1:
             lines.append(f"Passed over, of {len(self.choices)} candidates:")
             lines += [
@@ -96,12 +98,11 @@ def bind(
 ) -> tuple[lowering.Form, list[Any], dict[str, Any]]:
     """A product's form, its inputs, and all its arguments by name."""
     given = inspect.signature(function).bind(*args, **kwargs).arguments
-    names = tuple(
-        name for name in ("a", "b", "c", "x", "weight", "bias", "residual") if given.get(name) is not None
-    )
-    form = lowering.Form(
-        names, transposed=function is products.linear, matrices_only=function is products.addmm
-    )
+    if function is products.linear:
+        form, inputs = fused.spell(**{name: given[name] for name in given.keys() - {"out_dtype", "options"}})
+        return form, list(inputs), given
+    names = tuple(name for name in "abc" if given.get(name) is not None)
+    form = lowering.Form(names, matrices_only=function is products.addmm)
     return form, [given[name] for name in names], given
 
 
@@ -116,6 +117,7 @@ def product(
 ) -> Explanation | str:
     shape, dtype = lowering.check(form, inputs, out, out_dtype)
     options = call.read_options(given, inputs)
+    call.check_function(form, inputs)
     if machine is None:
         return (
             "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
@@ -127,7 +129,12 @@ def product(
     problem = lowering.lower(form, inputs, out, zeros)
     if problem is None:
         return "The tensors have a lazy sign or batch axes that do not merge, so they are first copied."
-    return Explanation.of(problem, machine, options)
+    try:
+        return Explanation.of(problem, machine, options)
+    except fusion.UnfusedError as error:
+        first = product(*call.before_gate(form, inputs), zeros, None, torch.float32, given, machine)
+        assert isinstance(first, Explanation)
+        return replace(first, then=f"{form.activation}, as a second launch, since {error.rule}")
 
 
 # For each public function: (function, machine or None, args, kwargs) -> a report.

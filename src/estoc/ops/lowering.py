@@ -1,13 +1,14 @@
 """Check a product's tensors by PyTorch's rules, and describe them to the builder without copying them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from estoc.errors import ArgumentError, UnsupportedError
+from estoc.gemm.activation import Activation
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
 from estoc.ops import dtypes, packed
 from estoc.ops.packed import PACKINGS, type_name
@@ -20,6 +21,20 @@ class Form:
     names: tuple[str, ...]  # of the two operands, then of the addends that were given
     transposed: bool = False  # whether the second operand is N x K
     matrices_only: bool = False
+    activation: Activation | None = None
+
+
+def is_any_type(name: str) -> bool:
+    """Whether this addend's type is free of the operands': a scale, or an extra."""
+    return name.endswith(("_scale", "]"))
+
+
+def addend_shapes(form: Form, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """What each addend broadcasts to, given the output's shape."""
+    count, activation = len(form.names) - 2, form.activation
+    if not activation or not activation.gated:
+        return [shape] * count
+    return [(*shape[:-1], 2 * shape[-1])] * activation.before + [shape] * (count - activation.before)
 
 
 def check(
@@ -55,17 +70,41 @@ def check(
         raise ArgumentError(f"{name} is {dtype!r}, which a product of {' and '.join(operands)} cannot give")
 
     shape = product_shape(form, a.shape, b.shape)
-    for name, addend in zip(form.names[2:], inputs[2:], strict=True):
-        if addend.dtype not in dtypes.addends(*types, dtype):
+    if form.activation:
+        shape = _activated(form.activation, shape, b.shape, dtype)
+    for name, addend, wanted in zip(form.names[2:], inputs[2:], addend_shapes(form, shape), strict=True):
+        if is_any_type(name):
+            known = (*dtypes.FLOATS, dtype, *(() if name.endswith("_scale") else dtypes.WHOLE_EXTRAS))
+            if addend.dtype not in known:
+                names = ", ".join(map(str, dict.fromkeys(known)))
+                raise ArgumentError(f"{name} is {addend.dtype}, but must be one of {names}")
+        elif addend.dtype not in dtypes.addends(*types, dtype):
             given = f"{first} is {type_name(a)} and the output {dtype}"
             raise ArgumentError(f"{name} is {addend.dtype}, but {given}")
-        if _broadcast(addend.shape, shape) != shape:
+        if _broadcast(addend.shape, wanted) != wanted:
+            seen = slice(-1 if name == "row_scale" else None)  # it was given without its last axis
             raise ArgumentError(
-                f"{name} has shape {tuple(addend.shape)}, which does not broadcast to {shape}"
+                f"{name} has shape {tuple(addend.shape)[seen]}, which does not broadcast to {wanted[seen]}"
             )
     if out is not None:
         check_out(out, shape, dtype)
     return shape, dtype
+
+
+def _activated(
+    activation: Activation, shape: tuple[int, ...], weight: Sequence[int], dtype: torch.dtype
+) -> tuple[int, ...]:
+    """The output's shape, from that of the sums."""
+    if len(weight) != 2:
+        raise ArgumentError(f"with an activation or scales, weight must be a matrix, not {tuple(weight)}")
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        raise ArgumentError(f"an activation or scales need a float out_dtype of 16 bits or more, not {dtype}")
+    if not activation.gated:
+        return shape
+    if weight[0] % 2:
+        rows = f"a gate's row and an up's for each output, but weight has {weight[0]} rows"
+        raise ArgumentError(f"{activation.function} needs {rows}")
+    return (*shape[:-1], shape[-1] // 2)
 
 
 def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -121,8 +160,9 @@ def lower(form: Form, inputs: Sequence[Any], out: Tensor, zeros: Sequence[bool])
     # As in BLAS, such terms are not read, so a NaN there has no effect. Only addmm's one addend has a scale.
     addends = [] if any(zeros[1:]) else addends
     left, right = as_matrices(form, a, b)
-    results = [like_matrices(tensor.expand(out.shape), a, b) for tensor in (out, *addends)]
-    *batch, m, n = results[0].shape
+    wanted = zip((out, *addends), (out.shape, *addend_shapes(form, out.shape)), strict=False)
+    results = [like_matrices(tensor.expand(shape), a, b) for tensor, shape in wanted]
+    (*batch, m, _), n = results[0].shape, right.shape[-1]
     k = 0 if zeros[0] else left.shape[-1]
     views = [left.expand(*batch, -1, -1), right.mT.expand(*batch, -1, -1), *results]
     strides = [
@@ -140,14 +180,14 @@ def lower(form: Form, inputs: Sequence[Any], out: Tensor, zeros: Sequence[bool])
 
     matrices = []
     for slot, view in enumerate(views):
-        shape = (m, k) if slot == 0 else (n, k) if slot == 1 else (m, n)
+        shape = (m, k) if slot == 0 else (n, k) if slot == 1 else (m, view.shape[-1])
         steps = (strides[1][-2] if slot == 1 else rows[slot], strides[slot][-1])
         aligned = view.data_ptr() % ALIGNMENT == 0  # for a meta tensor, this is its offset
         matrices.append(
             Matrix(slot, view.dtype, shape, steps, (outer_steps[slot], inner_steps[slot]), aligned)
         )
     plain = Problem(matrices[0], matrices[1], matrices[2], tuple(matrices[3:]), (outer, inner))
-    problem = packed.encode(plain, inputs)
+    problem = packed.encode(replace(plain, activation=form.activation), inputs)
     # Where only one operand is narrow, the kernels want it second.
     return problem.swapped() if problem and a.dtype.itemsize < b.dtype.itemsize else problem
 

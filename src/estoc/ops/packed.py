@@ -246,12 +246,12 @@ def encode(problem: Problem, inputs: Sequence[Any]) -> Problem | None:
     """`problem`, which was lowered with stand-ins, reading the operands' own parts. None if it cannot."""
     if type(inputs[0]) not in PACKINGS and type(inputs[1]) not in PACKINGS:
         return problem
-    sides, factors = [problem.a, problem.b], []
+    sides, factors, shape = [problem.a, problem.b], [], (problem.m, problem.n)
     extras = len(inputs) - 2 - len(problem.addends)  # an addend that is not read keeps its slot
     for slot, operand in enumerate(inputs[:2]):
         if packing := PACKINGS.get(type(operand)):
             described = packing.matrix(operand, slot, 3 + len(problem.addends) + extras)
-            if described is None or described[0].shape[0] != problem.out.shape[slot]:
+            if described is None or described[0].shape[0] != shape[slot]:
                 return None
             if slot == 0 and problem.batches > 1:
                 return None
@@ -259,9 +259,7 @@ def encode(problem: Problem, inputs: Sequence[Any]) -> Problem | None:
             extras += len(packing.parts(operand)) - 1
             for scale in scales:
                 steps = (0, scale.step) if slot else (scale.step, 0)
-                matrix = Matrix(
-                    scale.slot, torch.float32, problem.out.shape, steps, base_aligned=scale.aligned
-                )
+                matrix = Matrix(scale.slot, torch.float32, shape, steps, base_aligned=scale.aligned)
                 factors.append(Factor(matrix, scale.divides))
     return replace(problem, a=sides[0], b=sides[1], factors=tuple(factors), extras=extras)
 

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats.sparse import Sparse
 from estoc.formats.traced import is_traced
-from estoc.ops import call, dtypes, gradients, lowering, packed, traced
+from estoc.ops import call, dtypes, fused, gradients, lowering, packed, traced
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS, Operand, Share
 from estoc.runtime import executor
@@ -61,16 +61,45 @@ def linear(
     weight: Operand,
     bias: Tensor | None = None,
     *,
+    activation: Any = None,
+    interleaved: bool = False,
+    extras: Sequence[Tensor] | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Tensor:
-    """x @ weight.T + bias + residual."""
+    """activation(x @ weight.T * row_scale * column_scale + bias) + residual.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu"; a gate that halves the width, "swiglu", "geglu",
+    "geglu_tanh" or "swiglu_clamped", whose rows are all gates and then all ups unless `interleaved`; or an
+    elementwise `@triton.jit` function of the sums and then of each of `extras`.
+    """
+    if not (activation is extras is row_scale is column_scale is None) or interleaved:
+        given = (activation, interleaved, extras, row_scale, column_scale, residual)
+        return _activated(*fused.spell(x, weight, bias, *given), out_dtype, options)
     inputs: tuple[Any, ...] = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
     form = _LINEAR[bias is not None, residual is not None]
     return product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
+
+
+def _activated(form: Form, inputs: tuple[Any, ...], out_dtype: Any, options: dict[str, Any]) -> Tensor:
+    floats = (1,) * (len(inputs) - 1)
+    if not form.activation:
+        return product(form, inputs, floats, None, out_dtype, options)
+    if torch._C._is_any_autocast_enabled():
+        cast, options = autocast_product(inputs, options)
+        inputs = fused.uncast(form, cast, inputs)
+    tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    direct = not is_compiling() and type(inputs[0]) in DIRECT and type(inputs[1]) in DIRECT
+    if tracked or forward_ad._current_level >= 0 or (not direct and is_sharded(inputs)):
+        return fused.in_steps(linear, form, inputs, out_dtype, options)
+    if not direct and (is_compiling() or any(map(is_traced, inputs))):
+        return traced.product(form, inputs, floats, None, out_dtype, options)
+    return call.run(form, inputs, floats, None, out_dtype, options)
 
 
 def product(

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from estoc.errors import UnsupportedError
 from estoc.formats.traced import TRACERS
-from estoc.ops import call, gradients, lowering, packed
+from estoc.ops import call, custom, fused, gradients, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 
@@ -28,6 +29,10 @@ def product(
     options: dict[str, Any],
 ) -> Tensor:
     (a, a_spelling), (b, b_spelling) = taken_apart(inputs[0]), taken_apart(inputs[1])
+    if form.activation:
+        function = form.activation.function
+        name = function if function is None or isinstance(function, str) else custom.spelling(function)
+        options = {**options, "activation": (name, form.activation.interleaved)}
     recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, fixed(options))
     depths = [side.shape[-1] if type(side) in PACKINGS else 0 for side in inputs[:2]]
     dtype = out_dtype if out is None or out_dtype else out.dtype
@@ -67,6 +72,10 @@ literal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 @functools.lru_cache(maxsize=1024)
 def _read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
     names, transposed, matrices_only, *spellings, options = ast.literal_eval(recipe)
+    if "activation" in options:
+        name, interleaved = options.pop("activation")
+        function = custom.find(name) if name and ":" in name else name
+        return fused.form(names, function, interleaved), spellings, options
     return _form(names, transposed, matrices_only), spellings, options
 
 
@@ -124,6 +133,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     form, spellings, options = _read(ctx.recipe)
+    if form.activation:
+        rule = "this graph was traced without gradients, so its fused activation has not kept its input"
+        raise UnsupportedError(rule, "tracing it with inputs or parameters that require grad")
     options, saved, (first, second) = gradients.carried(options), list(ctx.saved_tensors), ctx.counts
     needs_a, needs_b, needs = ctx.needs_input_grad[:3]
     grad_a = grad_b = None
