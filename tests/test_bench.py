@@ -7,7 +7,7 @@ import torch
 
 import estoc
 from estoc import arch
-from estoc.bench import formats, harness, peers, timing
+from estoc.bench import decoding, formats, gated, harness, peers, timing, training
 from estoc.bench.shapes import Shape
 from estoc.ops import rehearsal
 from estoc.runtime import cache
@@ -69,3 +69,41 @@ def test_a_rehearsal_compiles_the_kernels_of_peers_too():
     launches = [launch for launch in launches if launch.kernel is peers._dot_scaled]
     rehearsal.compile_all(launches)
     assert len(launches) == 2 and all("wgmma" in cache.binary_for(launch).ptx for launch in launches)
+
+
+def test_the_check_of_swiglu():
+    case = gated.case(40, 64, 256, "cpu")
+    for name in (harness.OURS, "eager"):
+        entry = case.rivals[name](*case.make_inputs())
+        output = entry.call(*entry.arguments)
+        assert entry.is_right(output) and not entry.is_right(output.roll(1, 1))
+
+
+def test_the_two_decoding_models_agree_and_a_swapped_gate_does_not():
+    sizes = decoding.Sizes(2, 256, 512, 4, 2, 300, 16)
+    rivals, given = decoding.models(sizes, "cpu"), decoding.inputs(sizes, 3, "cpu")
+
+    def outcome():
+        return decoding.judge(rivals, {name: timing.Timing(1, each(*given)) for name, each in rivals.items()})
+
+    assert outcome().agrees
+    rivals[harness.OURS].layers[0].gate_up.interleaved = True
+    assert not outcome().agrees
+
+
+@pytest.mark.parametrize("job", [training.LLAMA, training.GPT2], ids=["llama", "gpt2"])
+def test_a_converted_model_trains_like_the_stock_one(job):
+    pytest.importorskip("transformers")
+    small = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 8, "vocab_size": 101}
+    config = {**job.config, **small, "intermediate_size": 96, "bos_token_id": 0, "eos_token_id": 0}
+    assert training.race(training.Job(config, 2, 16, steps=7), "cpu").agrees
+
+
+@pytest.mark.parametrize("name", [*gated.SUITES, *decoding.SUITES, *training.SUITES])
+def test_models_are_rehearsed_without_a_gpu(name):
+    pytest.importorskip("transformers")
+    (case,) = (gated.SUITES | decoding.SUITES | training.SUITES)[name](0, 1)
+    launches = rehearsal.launches_of([case.rehearse], arch.Machine.typical(arch.resolve("sm_90a")))
+    names = {launch.kernel.__name__ for launch in launches}
+    assert "hopper_gemm" in names and "elementwise" not in names
+    assert name == "swiglu" or any("attention" in each for each in names)

@@ -81,7 +81,7 @@ def test_parts_that_meet_in_a_cluster_are_gated(interleaved, swap):
         x, weight = operands(site, 72, 208, 1024)
         given = {"row_scale": site.normal(72, dtype=torch.float32), "column_scale": site.normal(208)}
         given |= {"activation": "swiglu", "interleaved": interleaved, "residual": site.normal(72, 104)}
-        given |= {"tile": (64, 64, 64), "cluster": (1, 1), "splits": 4, "swap": swap}
+        given |= {"tile": (64, 64, 128), "cluster": (1, 1), "splits": 4, "swap": swap}
         bias = site.normal(208)
         assert estoc.explain(estoc.linear, x, weight, bias, **given).choice.launch(site.target).team == 4
         check(x, weight, bias, **given)

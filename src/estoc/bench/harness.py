@@ -57,8 +57,24 @@ class Case:
     host: bool = False  # time the CPU's part of a call
 
 
+@dataclass(frozen=True)
+class Outcome:
+    microseconds: dict[str, float]  # by rival
+    agrees: bool  # our results with the peer's
+    note: str
+
+
+@dataclass(frozen=True)
+class WholeCase:
+    """A whole model, which makes its own rivals and times them."""
+
+    label: str
+    race: Callable[[int], Outcome]  # from the number of rounds
+    rehearse: Callable[[], object]
+
+
 # Each suite maps a seed, and a count if the usual one is not wanted, to its cases.
-Suite = Callable[[int, int | None], list[Case]]
+Suite = Callable[[int, int | None], Sequence[Case | WholeCase]]
 
 
 @dataclass(frozen=True)
@@ -82,13 +98,25 @@ class Result:
         return ratios
 
 
-def compile_kernels(cases: Iterable[Case]) -> None:
+def compile_kernels(cases: Iterable[Case | WholeCase]) -> None:
     runner = executor.for_device(torch.device("cuda"))
     assert runner is not None
     rehearsal.compile_all(rehearsal.launches_of((case.rehearse for case in cases), runner.machine))
 
 
-def measure(suite: str, case: Case, rounds: int) -> Result:
+def _measure_whole(suite: str, case: WholeCase, rounds: int) -> Result:
+    try:
+        outcome = case.race(rounds)
+    except estoc.UnsupportedError as error:
+        return Result(suite, case.label, 0, "", {}, [], {OURS: str(error)}, 0)
+    torch.cuda.empty_cache()
+    wrong = [] if outcome.agrees else [OURS]
+    return Result(suite, case.label, 0, outcome.note, outcome.microseconds, wrong, {}, 0)
+
+
+def measure(suite: str, case: Case | WholeCase, rounds: int) -> Result:
+    if isinstance(case, WholeCase):
+        return _measure_whole(suite, case, rounds)
     sets = timing.rotation(case.make_inputs) if case.checker else [case.make_inputs()]
     is_right = case.checker(*sets[-1]) if case.checker else None
     entries: dict[str, Any] = {}
@@ -154,7 +182,7 @@ def details(results: Sequence[Result]) -> Table:
             f"{ours:.1f}",
             f"{result.bytes / ours / 1e3:.0f} GB/s"
             if result.bytes
-            else f"{result.flops / ours / 1e6:.0f} TFLOP/s",
+            else f"{result.flops / ours / 1e6:.0f} TFLOP/s" * bool(result.flops),
             ratios,
             result.kernel,
         )
@@ -178,7 +206,7 @@ def write_chart(results: Sequence[Result], gpu: str, path: Path) -> None:
 
     figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
-    for (suite, peer), rows in _by_peer(results).items():
+    for (suite, peer), rows in _by_peer(each for each in results if each.flops or each.bytes).items():
         ratios = [ratio for ratio, _ in rows]
         label = f"{suite}, against {peer}: {statistics.geometric_mean(ratios):.2f}x"
         axes.scatter(
