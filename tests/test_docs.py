@@ -9,7 +9,9 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/products.md", "docs/formats.md", "docs/pytorch.md", "docs/simulator.md"]
+    "page",
+    ["README.md"]
+    + [f"docs/{name}.md" for name in ("products", "formats", "sparse", "float32", "pytorch", "simulator")],
 )
 def test_python_examples_run(page):
     examples = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
