@@ -3,9 +3,12 @@
 import pytest
 import torch
 from attention import reference
-from attention.scenarios import SCENARIOS, ints, qkv
+from attention.scenarios import SCENARIOS, ints, packed, qkv
 
 import estoc
+from estoc.fmha import plan
+from estoc.fmha.hopper import backend
+from estoc.ops import attention_call
 from estoc.runtime import executor
 
 
@@ -44,6 +47,30 @@ def test_more_splits_than_the_merge_takes_at_once(site):
     reference.check(qkv(site.device, 1, 1, 5000, heads=4, kv_heads=1, size=128), backward=False, splits=70)
 
 
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("name", ["heads of 64", "packed"])
+def test_three_consumers(hopper, name, splits, monkeypatch):
+    configs = backend.forward_configs
+    monkeypatch.setattr(backend, "forward_configs", lambda *arguments: configs(*arguments)[1:])
+    monkeypatch.setattr(attention_call, "_calls", {})
+    arguments = packed(hopper.device, size=64) if name == "packed" else SCENARIOS[name](hopper.device)
+    monkeypatch.setattr(plan, "_build_for_other_lengths", lambda *arguments: None)
+    reference.check(arguments, backward=False, splits=splits)
+
+
+def test_packed_float32(hopper):
+    reference.check(packed(hopper.device, dtype=torch.float32), backward=False, backend="hopper")
+
+
+def test_float32_at_the_ends_of_its_range(hopper):
+    """The largest floats would round to an infinite piece."""
+    arguments = qkv(hopper.device, 1, 40, 1, dtype=torch.float32)
+    arguments["v"][..., :2] = torch.tensor([torch.finfo(torch.float32).max, 1.2345678e-25])
+    torch.testing.assert_close(
+        estoc.attention(**arguments), arguments["v"].expand(-1, 40, -1, -1), rtol=2e-7, atol=0
+    )
+
+
 def test_the_last_wave_alone_is_split(hopper):
     sms = executor.for_device(torch.device(hopper.device)).machine.sms
     arguments = qkv(hopper.device, sms + 1, 100, 2000, heads=1, size=128)
@@ -51,13 +78,13 @@ def test_the_last_wave_alone_is_split(hopper):
     reference.check(arguments, backward=False)
 
 
-@pytest.mark.parametrize(("gap", "backend"), [(0, "hopper"), (8, "portable")])
-def test_a_padded_cache_with_any_batch_stride(hopper, gap, backend):
+@pytest.mark.parametrize(("gap", "family"), [(0, "hopper"), (8, "portable")])
+def test_a_padded_cache_with_any_batch_stride(hopper, gap, family):
     arguments = SCENARIOS["padded"](hopper.device)
     k = arguments["k"]
     strides = (2 * k.stride(0) + gap, *k.stride()[1:])
     arguments["k"] = torch.empty_strided(k.shape, strides, dtype=k.dtype, device=k.device).copy_(k)
-    assert estoc.explain(estoc.attention, **arguments).forward.config.backend == backend
+    assert estoc.explain(estoc.attention, **arguments).forward.config.backend == family
     reference.check(arguments)
 
 
@@ -182,7 +209,8 @@ def test_a_mask_over_packed_sequences(site):
 
 @pytest.mark.parametrize("name", ["causal, grouped", "packed"])
 def test_the_backward_kernel_clears_most_of_its_sums_itself(hopper, name, monkeypatch):
-    monkeypatch.setattr("estoc.fmha.hopper.backend._CLEARED_FIRST", 1)
+    monkeypatch.setattr(backend, "_CLEARED_FIRST", 1)
+    monkeypatch.setattr(attention_call, "_calls", {})
     reference.check(SCENARIOS[name](hopper.device), splits=1)
 
 

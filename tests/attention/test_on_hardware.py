@@ -6,6 +6,7 @@ from attention import reference
 from attention.scenarios import SCENARIOS, qkv
 
 import estoc
+from estoc.runtime import cache
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +17,28 @@ def test_many_tiles_on_every_sm(size, causal):
     arguments = qkv("cuda", 3, 1500, 1700, heads=16, kv_heads=8, size=size) | {"causal": causal}
     out = reference.check(arguments)["out"]
     assert all(torch.equal(estoc.attention(**arguments), out) for _ in range(10))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_short_tiles_repeat_every_bit(size):
+    """Their next q is on its way as soon as its buffer is released."""
+    arguments = qkv("cuda", 16, 512, 512, heads=16, size=size) | {"causal": True}
+    out = estoc.attention(**arguments)
+    assert all(torch.equal(estoc.attention(**arguments), out) for _ in range(30))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_three_consumers(causal):
+    arguments = qkv("cuda", 2, 3000, 3000, heads=16) | {"causal": causal}
+    assert estoc.explain(estoc.attention, **arguments).forward.config.tile_m == 192
+    reference.check(arguments, backward=False)
+
+
+def test_a_new_length_compiles_nothing(monkeypatch):
+    estoc.attention(**qkv("cuda", 2, 1, 70, heads=20, kv_heads=10, size=48))
+    monkeypatch.setattr(cache, "_load_or_build", lambda launch, path: pytest.fail(f"{path} is built"))
+    for length in (5, 20, 100, 3000):
+        reference.check(qkv("cuda", 2, length, length, heads=20, kv_heads=10, size=48), backward=False)
 
 
 def test_long_float32_sums_keep_their_precision():

@@ -26,11 +26,15 @@ class Lines(NamedTuple):
     valid: Any
 
 
-def argument(array: Array, scores: bool = False) -> View:
-    """Head sizes are compile-time constants. With `scores`, the last axis is the keys, and is not."""
+def argument(array: Array, scores: bool = False, pages: bool = False) -> View:
+    """Head sizes are compile-time constants. With `scores`, the last axis is the keys, and is not.
+
+    With `pages` each row's address is worked out anew, which takes less from strides of 32 bits.
+    """
     multiple = array.vector if array.vectorised else 1
     *outer, last = array.strides
-    batch, row, head = (Int(stride, multiple, 64) for stride in outer)
+    bits = 32 if pages and max(outer) < 1 << 31 else 64
+    batch, row, head = (Int(stride, multiple, bits) for stride in outer)
     size: Any = array.shape[3]
     if scores:
         size = Int(size, multiple if size % multiple == 0 else 1)
@@ -52,12 +56,20 @@ def pointer(array: Array | None) -> Pointer | bool:
 
 
 @triton.jit
+def _offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    if stride.dtype == tl.int64:
+        return index * stride
+    else:  # one instruction, if both are unsigned
+        return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
 def lines(view: View, batch: tl.tensor, rows: tl.tensor, heads: tl.tensor, valid: tl.tensor) -> Lines:
-    starts = view.base + batch * view.batch_stride + heads * view.head_stride
+    start = _offset(heads, view.head_stride) + _offset(batch, view.batch_stride)
     if view.by_row:
-        return Lines(starts + rows * view.row_stride, valid)
+        return Lines(view.base + (start + _offset(rows, view.row_stride)), valid)
     else:
-        return Lines(starts, True)
+        return Lines(view.base + start, True)
 
 
 @triton.jit

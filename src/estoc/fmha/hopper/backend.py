@@ -90,6 +90,7 @@ def _forward_config(problem: Problem, target: Target) -> Config:
             q_stages=q_stages,
             q_held=held,
             pieces=pieces,
+            registers=240 if pieces > 1 or problem.has_extras else 232,
         )
 
     menu = (

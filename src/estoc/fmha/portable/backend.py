@@ -133,7 +133,8 @@ def dq_config(problem: Problem, target: Target) -> Config:
 
 
 def _inputs(problem: Problem, config: Config) -> tiles.Inputs:
-    q, k, v = map(views.argument, (problem.q, problem.k, problem.v))
+    q = views.argument(problem.q)
+    k, v = (views.argument(each, pages=bool(problem.page_table)) for each in (problem.k, problem.v))
     return tiles.Inputs(
         q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.ahead, config.chunk
     )
