@@ -115,6 +115,12 @@ def test_one_long_sequence_fills_the_machine(mask, keys):
     assert report.forward.grid.splits * 2 > 0.9 * report.machine.sms  # it has two key heads
 
 
+def test_broadcast_float32_keys_are_not_copied():
+    given = arguments(torch.float32, 64, "none")
+    given["k"] = given["k"][:, :, :1].expand_as(given["k"])
+    assert estoc.explain(estoc.attention, **given, splits=1, arch="sm_90a").forward.workspace_bytes == 0
+
+
 def test_a_refusal_says_why_and_what_works():
     with pytest.raises(estoc.UnsupportedError, match=r"wgmma.*sm_120a.*backend='portable'"):
         estoc.explain(estoc.attention, **arguments(torch.float16, 128, "none"), backend="hopper", arch="12.0")

@@ -97,13 +97,8 @@ def _flash_local(work: Workload, q: Tensor, k: Tensor, v: Tensor, bias: None) ->
     return out[None] if work.packed else out
 
 
-def _cudnn_local(work: Workload) -> Callable[..., Tensor]:
-    """PyTorch passes cuDNN packed sequences as they are, but a window only as a dense bias."""
-    if work.packed:
-        starts, longest = work.arguments["q_starts"], max(end - start for start, end in pairwise(work.packed))
-        return lambda q, k, v, _: torch.ops.aten._cudnn_attention_forward(
-            q.squeeze(0), k.squeeze(0), v.squeeze(0), None, starts, starts, longest, longest, True, 0.0, True
-        )[0][None]
+def _cudnn_window(work: Workload) -> Callable[..., Tensor]:
+    """PyTorch passes cuDNN a window only as a dense bias. Its call for packed sequences fails in graphs."""
     (first, stop), keys = work.visible(work.device), torch.arange(work.keys, device=work.device)
     bias = torch.zeros(work.queries, work.keys, dtype=work.dtype, device=work.device)
     bias.masked_fill_((keys < first[:, None]) | (keys >= stop[:, None]), -torch.inf)
@@ -151,8 +146,8 @@ def peers(work: Workload, flex: bool = True) -> dict[str, Callable[..., Tensor]]
                 found[name] = functools.partial(_sdpa, work, backend)
     elif not work.bias and work.dtype != torch.float32 and work.size <= 256:
         found["FlashAttention-2"] = functools.partial(_flash_local, work)
-    if flex and local:
-        found["cuDNN"] = _cudnn_local(work)
+    if flex and work.window and not work.packed:
+        found["cuDNN"] = _cudnn_window(work)
     if flex and (local or work.bias):
         found["FlexAttention"] = _flex(work)
     return found

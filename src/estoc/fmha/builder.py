@@ -40,6 +40,18 @@ class Forward:
         each = output.partial_floats(self.config.tile_m, self.config.v_width)
         return self.grid.split_items * self.grid.splits * each
 
+    @property
+    def temporaries(self) -> list[tuple[int, torch.dtype]]:
+        """The sizes of the mask's extents and of float32's pieces, in the order of their slots."""
+        problem = self.grid.problem
+        pieces = thirds.arrays(problem) if self.config.pieces > 1 else []
+        sizes = [(each.shape[0] * each.strides[0], each.dtype) for each in pieces]
+        return [(extents.size(problem, False), torch.int32), *sizes]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.partial_floats + sum(size * dtype.itemsize for size, dtype in self.temporaries)
+
     def launches(self, out: Array, with_lse: bool, machine: Machine) -> list[Launch]:
         """In order. The last merges split items. Those that this length does not need have no blocks."""
         config, grid, problem = self.config, self.grid, self.grid.problem

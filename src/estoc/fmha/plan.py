@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from estoc.errors import UnsupportedError
-from estoc.fmha import builder, extents, thirds
+from estoc.fmha import builder, extents
 from estoc.fmha.config import BackwardArrays
 from estoc.fmha.problem import Array, Problem, Slot
 from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes, needs_lse_rest
@@ -46,9 +46,7 @@ class ForwardPlan:
         self._floats, self._partials = problem.floats, choice.partial_floats
         self._counters = executor.counters if choice.config.backend != "portable" else lambda: None
         self._runs = _prepare(choice.launches(result, with_lse, executor.machine), executor)
-        pieces = thirds.arrays(problem) if choice.config.pieces > 1 else []
-        self._sizes = [(extents.size(problem, False), torch.int32)]
-        self._sizes += [(each.shape[0] * each.strides[0], torch.bfloat16) for each in pieces]
+        self._sizes = choice.temporaries
         more = with_lse or self._partials or needs_lse_rest(False, problem.q.dtype)
         self._plain = not more and all(each is None for each in operands[3:])
         if executor.machine.real:

@@ -28,7 +28,7 @@ class Explanation:
             f"{self.problem} on {machine.name} ({machine.target}, {machine.sms} SMs)",
             f"Forward: {self.forward}",
             f"  predicted time: {self.forward.microseconds:.1f} us",
-            f"  workspace: {4 * self.forward.partial_floats / 2**20:.2f} MiB",
+            f"  workspace: {self.forward.workspace_bytes / 2**20:.2f} MiB",
             *self._passed_over(self.forward.config.backend, False),
             f"Backward: {self.backward}",
         ]

@@ -1,5 +1,6 @@
 """The Hopper kernels from the host: what they take, their tiles, and their launches."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,10 @@ def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
     if problem.q.dtype == torch.float32 and not backward:
         if max(problem.k.shape[3], problem.v.shape[3]) > 128:
             return "three pieces of a float32 head over 128 do not fit in shared memory"
-        if problem.page_table or problem.k_lengths:
-            return "float32 is cut into pieces beforehand, which would read the whole cache"
+        if problem.page_table or problem.k_lengths or problem.k.broadcast or problem.v.broadcast:
+            return "float32 is cut into pieces beforehand, which would copy a whole cache or a broadcast"
+        if math.prod(problem.k.shape[:3]) > 1 << 30:
+            return "the pass that cuts float32 into pieces takes at most 2**30 rows"
         problem = thirds.as_pieces(problem)
     if problem.q.dtype not in (torch.float16, torch.bfloat16):
         return f"this Hopper kernel does not multiply {problem.q.dtype}"
