@@ -78,6 +78,7 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
             yield make(shape, "NT")
     if operands == "dense":
         yield from _with_addends(backend, device, shape)
+        yield _gated(linear(OPERANDS["dense"][0], device, shape, "TN", backend=backend))
     if operands == "fp32":
         yield from _every_piece(backend, device)
     if operands in ("fp32", "fp8"):
@@ -90,6 +91,12 @@ def linear(operands: Operands, device: str, shape: tuple[int, int, int], layout:
     exact = packed.dense(x, torch.float64) @ packed.dense(weight, torch.float64).T
     call = partial(estoc.linear, x, weight, out_dtype=dtype, **options)
     return Case(f"{operands}, {layout}, {shape}, {options}", call, exact)
+
+
+def _gated(plain: Case) -> Case:
+    exact = torch.nn.functional.silu(plain.expected[:, 0::2]) * plain.expected[:, 1::2]
+    call = partial(plain.call, activation="swiglu", interleaved=True)
+    return Case(f"SwiGLU of {plain.name}", call, exact, 2**-16 * float(exact.abs().max()))
 
 
 def _with_addends(backend: str, device: str, shape: tuple[int, int, int]) -> Iterator[Case]:

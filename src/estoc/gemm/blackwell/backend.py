@@ -127,8 +127,8 @@ class Blackwell:
         return 2
 
     def strip_cols(self, config: Config, problem: Problem) -> int:
-        """How many of its row's sums a thread holds at once. Addends and factors need registers too."""
-        return min(config.tile[1], 64 if problem.addends or problem.factors else 128)
+        """How many of its row's sums a thread holds at once. An epilogue with more to do needs registers too."""
+        return min(config.tile[1], 64 if problem.addends or problem.factors or problem.activation else 128)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
         return (a_feed(config, problem, problem.a),), (b_feed(config, problem, problem.b),)
