@@ -127,7 +127,7 @@ class Blackwell:
         return 2
 
     def strip_cols(self, config: Config, problem: Problem) -> int:
-        """How many of its row's sums a thread holds at once. An epilogue with more to do needs registers too."""
+        """How many of its row's sums a thread holds at once. A fuller epilogue needs registers too."""
         return min(config.tile[1], 64 if problem.addends or problem.factors or problem.activation else 128)
 
     def feeds(self, config: Config, problem: Problem) -> tuple[tuple[Feed, ...], tuple[Feed, ...]]:
