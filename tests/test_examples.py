@@ -30,6 +30,10 @@ def test_builder(run):
     assert "Chosen: hopper" in run("builder.py")
 
 
+def test_a_custom_epilogue(run):
+    assert numbers(run("custom_epilogue.py"), "Largest")[0] < 1e-4
+
+
 def test_training(run):
     text = run("training.py")
     assert numbers(text, "estoc") == pytest.approx(numbers(text, "stock"), rel=0.02)

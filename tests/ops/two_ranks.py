@@ -34,6 +34,7 @@ def products(mesh):
 
     for function, shapes in (
         (estoc.linear, [(3, 5, 7), (9, 7), (9,)]),  # odd, so that the shares differ
+        (lambda *given: estoc.linear(*given, activation="swiglu"), [(5, 7), (10, 7), (10,)]),
         (estoc.matmul, [(1, 4, 6), (3, 6, 5)]),
         (estoc.matmul, [(4, 6), (6,)]),
         (lambda a, b, c: estoc.addmm(c, a, b, alpha=2, beta=3), [(4, 6), (6, 8), (4, 1)]),
@@ -70,8 +71,9 @@ def attention(mesh):
 
 def layers(mesh):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    for weights in (None, "mxfp4"):
-        whole = torch.nn.Sequential(torch.nn.Linear(32, 128), torch.nn.GELU(), torch.nn.Linear(128, 32))
+    for weights, activation in ((None, None), ("mxfp4", None), ("mxfp4", "silu")):
+        first = estoc.nn.Linear(32, 128, activation=activation) if activation else torch.nn.Linear(32, 128)
+        whole = torch.nn.Sequential(first, torch.nn.GELU(), torch.nn.Linear(128, 32))
         split = estoc.convert(parallelize_module(copy.deepcopy(whole), mesh, plan), weights)
         estoc.convert(whole, weights)
         x = torch.randn(5, 32, requires_grad=True)

@@ -74,14 +74,14 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sums: Tensor, name: str, interleaved: bool) -> Tensor:
         ctx.save_for_backward(sums)
-        ctx.name, ctx.interleaved, ctx.stand_in = name, interleaved, executor.stand_in.get()
+        ctx.function, ctx.interleaved, ctx.stand_in = name, interleaved, executor.stand_in.get()
         out = sums.new_empty((*sums.shape[:-1], sums.shape[-1] // (2 if name in GATED else 1)))
         write(_as_matrix(sums), name, interleaved, (), _as_matrix(out))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (sums,), manner = ctx.saved_tensors, (ctx.name, ctx.interleaved)
+        (sums,), manner = ctx.saved_tensors, (ctx.function, ctx.interleaved)
         if torch.is_grad_enabled():  # for a second derivative
             return (
                 torch.autograd.grad(with_pytorch(sums, *manner), sums, grad, create_graph=True)[0],
@@ -91,7 +91,7 @@ class _Activate(torch.autograd.Function):
         result = sums.new_empty(sums.shape)
         inputs = [_as_matrix(grad.resolve_neg()), *parts(_as_matrix(sums), *manner)]
         with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
-            _launch(ctx.name, True, inputs, (), parts(_as_matrix(result), *manner))
+            _launch(ctx.function, True, inputs, (), parts(_as_matrix(result), *manner))
         return result, None, None
 
 

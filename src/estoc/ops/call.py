@@ -222,8 +222,9 @@ def before_gate(form: Form, inputs: Sequence[Any]) -> tuple[Form, list[Any]]:
     assert form.activation
     (x, weight), count = inputs[:2], 2 + form.activation.before
     shape = (*x.shape[:-1], weight.shape[0])
-    # A float32 output takes addends of any float type, as the real output's might not be the operands'.
-    addends = [each.float().resolve_neg().expand(shape).reshape(-1, shape[-1]) for each in inputs[2:count]]
+    allowed = dtypes.addends(packed.dtype_of(x), packed.dtype_of(weight), torch.float32)
+    addends = [each if each.dtype in allowed else each.float() for each in inputs[2:count]]
+    addends = [each.resolve_neg().expand(shape).reshape(-1, shape[-1]) for each in addends]
     return fused.form(form.names[:count], None, False), [_as_matrix(x), _as_matrix(weight), *addends]
 
 

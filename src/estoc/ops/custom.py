@@ -18,7 +18,7 @@ _by_spelling: dict[str, Any] = {}
 def is_jit(function: Any) -> bool:
     from triton.runtime.jit import JITFunction
 
-    return isinstance(function, JITFunction)
+    return isinstance(function, JITFunction) and not function.is_gluon()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,6 +63,11 @@ def evaluate(function: Any, inputs: Sequence[Tensor]) -> Tensor:
     except Exception as error:
         if isinstance(error, sim.SimulationError) and error.kind == "unsupported":
             raise UnsupportedError(f"{name} cannot run on the CPU: {error}", "tensors on a GPU") from error
+        if type(error) is LookupError:  # the operation asked which block it runs in
+            rule = (
+                "may not make tensors or ask where it runs; use plain numbers, as in tl.where(x > 0, x, 0.0)"
+            )
+            raise ArgumentError(f"{name} {rule}") from error
         raise ArgumentError(f"{name} failed, and may use only elementwise operations: {error!r}") from error
     if not isinstance(result, tensor.Tensor) or result.shape != inputs[0].shape:
         raise ArgumentError(f"{name} must return one tensor with the shape of its first argument")

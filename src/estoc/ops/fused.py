@@ -10,8 +10,9 @@ from torch.compiler import is_compiling
 
 from estoc.errors import ArgumentError
 from estoc.gemm.activation import GATED, PLAIN, Activation
-from estoc.ops import activations, custom, lowering
+from estoc.ops import activations, custom, lowering, packed
 from estoc.ops.lowering import Form
+from estoc.ops.packed import Share
 
 _SCALES = ("row_scale", "column_scale")
 
@@ -82,9 +83,12 @@ def in_steps(
 ) -> Tensor:
     """For autograd, which needs the function's input, and for DTensors, whose sums may be partial."""
     activation, named = form.activation, dict(zip(form.names, inputs, strict=True))
-    assert activation
+    assert activation is not None
     name, bias, residual = activation.function, named.get("bias"), named.get("residual")
-    _, dtype = lowering.check(form, inputs, None, out_dtype, also=(Tensor,))
+    checked = list(inputs)
+    if isinstance(share := inputs[1], Share):
+        checked[1] = packed.stand_in(share.local)[:1, :1].expand(share.shape)
+    _, dtype = lowering.check(form, checked, None, out_dtype, also=(Tensor,))
     if activation.scales:
         wide = dtype if dtype == torch.float64 else torch.float32
         sums = linear(*inputs[:2], out_dtype=wide, **options)
