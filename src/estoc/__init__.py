@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from estoc.ops.attention import merge_attention as merge_attention
     from estoc.ops.attention import scaled_dot_product_attention as scaled_dot_product_attention
     from estoc.ops.explain import explain as explain
+    from estoc.ops.grouped import grouped_linear as grouped_linear
     from estoc.ops.kernels import build as build
     from estoc.ops.products import addmm as addmm
     from estoc.ops.products import linear as linear
@@ -45,6 +46,7 @@ _HOMES = {
     "nn": "nn",
     "tune": "bench.tuning",
     "explain": "ops.explain",
+    "grouped_linear": "ops.grouped",
     "linear": "ops.products",
     "matmul": "ops.products",
     "simulate": "sim",

@@ -31,11 +31,11 @@ def bench(
     import torch
     from rich.progress import track
 
-    from estoc.bench import attention, decoding, formats, gated, gemm, harness, training
+    from estoc.bench import attention, decoding, formats, gated, gemm, grouped, harness, training
     from estoc.runtime import executor
 
     known = {**gemm.SUITES, **formats.SUITES, **attention.SUITES}
-    known |= gated.SUITES | decoding.SUITES | training.SUITES
+    known |= gated.SUITES | grouped.SUITES | decoding.SUITES | training.SUITES
     names = [name for given in suites or known for name in given.lower().replace(",", " ").split()]
     names = [member for name in names for member in formats.GROUPS.get(name, [name])]
     for name in set(names) - known.keys():

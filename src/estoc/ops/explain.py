@@ -12,11 +12,12 @@ from estoc.arch import Machine, Target
 from estoc.gemm import builder, fusion
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
-from estoc.ops import attention_explain, call, fused, lowering, products, tuned
+from estoc.ops import attention_explain, call, fused, grouped, grouped_call, lowering, products, tuned
 from estoc.ops.packed import Operand
 from estoc.runtime import executor
 
 _RUNNERS_UP = 5
+_BY_PYTORCH = "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,7 @@ def product(
     options = call.read_options(given, inputs)
     call.check_function(form, inputs)
     if machine is None:
-        return (
-            "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
-        )
+        return _BY_PYTORCH
     if 0 in shape:
         return "The output is empty, so nothing runs."
     if out is None or out.shape != shape:
@@ -137,8 +136,34 @@ def product(
         return replace(first, then=f"{form.activation}, as a second launch, since {error.rule}")
 
 
+def _explain_grouped(
+    function: Callable[..., Any], machine: Machine | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation | str:
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    offsets, out_dtype, options = given.pop("offsets"), given.pop("out_dtype", None), given.pop("options", {})
+    grouped_call.check_weight(given["weight"])
+    form, inputs = fused.spell(**given)
+
+    def explained(form: lowering.Form, inputs: Sequence[Any], out_dtype: Any) -> Any:
+        shape, dtype = grouped_call.check(form, inputs, offsets, out_dtype)
+        chosen, out = grouped_call.read_options(options), torch.empty(shape, dtype=dtype, device="meta")
+        if machine is None:
+            return _BY_PYTORCH
+        problem = grouped_call.lower(form, inputs, offsets, out)
+        return (
+            Explanation.of(problem, machine, chosen) if problem else "The output is empty, so nothing runs."
+        )
+
+    try:
+        return explained(form, inputs, out_dtype)
+    except fusion.UnfusedError as error:
+        first = explained(*grouped_call.before_gate(inputs), torch.float32)
+        return replace(first, then=f"{form.activation}, as a second launch, since {error.rule}")
+
+
 # For each public function: (function, machine or None, args, kwargs) -> a report.
 EXPLAINERS: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys(
     (products.matmul, products.addmm, products.linear), _explain_product
 )
+EXPLAINERS[grouped.grouped_linear] = _explain_grouped
 EXPLAINERS |= dict.fromkeys(attention_explain.FUNCTIONS, attention_explain.explain)

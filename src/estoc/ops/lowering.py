@@ -53,9 +53,9 @@ def check(
     for name, tensor in named.items():
         if type(tensor) in PACKINGS and form.transposed and name in form.names[:2]:
             for part in PACKINGS[type(tensor)].parts(tensor):
-                _check_plain(f"a part of {name}", part, also)
+                check_plain(f"a part of {name}", part, also)
         else:
-            _check_plain(name, tensor, also)
+            check_plain(name, tensor, also)
         if tensor.device != a.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but {first} is on {a.device}")
     packed.check_sparse(a, b, form.names)
@@ -71,7 +71,7 @@ def check(
 
     shape = product_shape(form, a.shape, b.shape)
     if form.activation:
-        shape = _activated(form.activation, shape, b.shape, dtype)
+        shape = activated(form.activation, shape, b.shape, dtype)
     for name, addend, wanted in zip(form.names[2:], inputs[2:], addend_shapes(form, shape), strict=True):
         if is_any_type(name):
             known = (*dtypes.FLOATS, dtype, *(() if name.endswith("_scale") else dtypes.WHOLE_EXTRAS))
@@ -91,7 +91,7 @@ def check(
     return shape, dtype
 
 
-def _activated(
+def activated(
     activation: Activation, shape: tuple[int, ...], weight: Sequence[int], dtype: torch.dtype
 ) -> tuple[int, ...]:
     """The output's shape, from that of the sums."""
@@ -203,7 +203,7 @@ def _merge(axes: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int
     return merged
 
 
-def _check_plain(name: str, tensor: object, also: tuple[type, ...]) -> None:
+def check_plain(name: str, tensor: object, also: tuple[type, ...]) -> None:
     """Refuse anything whose values are not simply what lies at its address."""
     if type(tensor) in PACKINGS:
         rule = f"{name} is {type(tensor).__name__}, which only an operand of estoc.linear may be"

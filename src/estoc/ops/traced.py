@@ -29,11 +29,7 @@ def product(
     options: dict[str, Any],
 ) -> Tensor:
     (a, a_spelling), (b, b_spelling) = taken_apart(inputs[0]), taken_apart(inputs[1])
-    if form.activation:
-        function = form.activation.function
-        name = function if function is None or isinstance(function, str) else custom.spelling(function)
-        options = {**options, "activation": (name, form.activation.interleaved)}
-    recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, fixed(options))
+    recipe = spell(form, a_spelling, b_spelling, options)
     depths = [side.shape[-1] if type(side) in PACKINGS else 0 for side in inputs[:2]]
     dtype = out_dtype if out is None or out_dtype else out.dtype
     result = torch.ops.estoc.product(a, b, list(inputs[2:]), depths, floats[0], floats[-1], dtype, recipe)
@@ -43,6 +39,15 @@ def product(
         out.resize_(result.shape)
     lowering.check_out(out, result.shape, result.dtype)
     return out.copy_(result)
+
+
+def spell(form: Form, a_spelling: str, b_spelling: str, options: dict[str, Any]) -> str:
+    """The recipe."""
+    if form.activation:
+        function = form.activation.function
+        name = function if function is None or isinstance(function, str) else custom.spelling(function)
+        options = {**options, "activation": (name, form.activation.interleaved)}
+    return literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, fixed(options))
 
 
 def taken_apart(operand: Any) -> tuple[list[Tensor], str]:
@@ -70,7 +75,7 @@ literal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
+def read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
     names, transposed, matrices_only, *spellings, options = ast.literal_eval(recipe)
     if "activation" in options:
         name, interleaved = options.pop("activation")
@@ -82,10 +87,10 @@ def _read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
 _form = functools.cache(Form)
 
 
-def _inputs(recipe: str, sides: Sequence[list[Tensor]], depths: Sequence[int]) -> tuple[Any, ...]:
+def operands(recipe: str, sides: Sequence[list[Tensor]], depths: Sequence[int]) -> tuple[Any, ...]:
     return tuple(
         packed.assemble(spelling, k, parts) if spelling else parts[0]
-        for spelling, k, parts in zip(_read(recipe)[1], depths, sides, strict=True)
+        for spelling, k, parts in zip(read(recipe)[1], depths, sides, strict=True)
     )
 
 
@@ -100,8 +105,8 @@ def _product(
     out_dtype: torch.dtype | None,
     recipe: str,
 ) -> Tensor:
-    form, _, options = _read(recipe)
-    inputs = (*_inputs(recipe, (a, b), depths), *addends)
+    form, _, options = read(recipe)
+    inputs = (*operands(recipe, (a, b), depths), *addends)
     return call.run(form, inputs, (alpha, *[beta] * len(addends)), None, out_dtype, options)
 
 
@@ -116,8 +121,8 @@ def _(
     out_dtype: torch.dtype | None,
     recipe: str,
 ) -> Tensor:
-    form, _, options = _read(recipe)
-    inputs = (*_inputs(recipe, (a, b), depths), *addends)
+    form, _, options = read(recipe)
+    inputs = (*operands(recipe, (a, b), depths), *addends)
     shape, dtype = lowering.check(form, inputs, None, out_dtype, also=TRACERS)
     call.read_options(options, inputs)
     return torch.empty(shape, dtype=dtype, device=a[0].device)
@@ -131,16 +136,20 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*([] if len(b) > 1 else a), *b)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    form, spellings, options = _read(ctx.recipe)
+def check_differentiable(form: Form) -> None:
     if form.activation:
         rule = "this graph was traced without gradients, so its fused activation has not kept its input"
         raise UnsupportedError(rule, "tracing it with inputs or parameters that require grad")
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    form, spellings, options = read(ctx.recipe)
+    check_differentiable(form)
     options, saved, (first, second) = gradients.carried(options), list(ctx.saved_tensors), ctx.counts
     needs_a, needs_b, needs = ctx.needs_input_grad[:3]
     grad_a = grad_b = None
     if not spellings[1]:
-        a, b = _inputs(ctx.recipe, (saved[:first], saved[first:]), ctx.depths)
+        a, b = operands(ctx.recipe, (saved[:first], saved[first:]), ctx.depths)
         wanted = (needs_a[0], needs_b[0])
         grad_a, grad_b = gradients.of_operands(product, form, a, b, grad, ctx.alpha, wanted, options)
     elif needs_a[0]:
