@@ -1,4 +1,4 @@
-"""An epilogue of your own: Gemma 2's soft cap on the logits, with a temperature and a mask of banned words."""
+"""An epilogue of your own: a soft cap on the logits, a temperature, and a mask of banned words."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ import estoc
 
 
 @triton.jit
-def sample_ready(logits, temperature, banned):
+def sample_ready(logits: tl.tensor, temperature: tl.tensor, banned: tl.tensor) -> tl.tensor:
     capped = 30 * (2 * tl.sigmoid(logits / 15) - 1)  # 30 * tanh(logits / 30)
     return tl.where(banned, float("-inf"), capped / temperature)
 

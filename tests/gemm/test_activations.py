@@ -12,6 +12,7 @@ import estoc
 from estoc import arch
 from estoc.gemm import slabs
 from estoc.ops import call
+from estoc.ops.activations import activate
 from estoc.runtime import cache
 
 SPLITS = [{"decomposition": "data_parallel"}, {"decomposition": "stream_k"}, {"splits": 2}, {"splits": 5}]
@@ -35,8 +36,6 @@ def check(x, weight, bias=None, *, launches=1, **keywords):
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_each_function_and_its_gradient_are_as_good_as_float32_allows(hopper, name):
-    from estoc.ops.activations import activate
-
     extremes = torch.tensor([0, 7, -7, 30, -30, 200, -200, 1e6, -1e6, 1e-20])
     gates = torch.cat([torch.linspace(-12, 12, 2038), extremes]).view(8, 256)
     sums = torch.cat([gates, 5 * torch.randn(8, 256)], 1).to(hopper.device).requires_grad_()
