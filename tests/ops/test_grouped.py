@@ -11,6 +11,7 @@ from support import assert_exact
 
 import estoc
 from estoc.errors import ArgumentError
+from estoc.formats import catalog
 from estoc.ops import call, gradients
 
 RAGGED = (162, 0, 2577, 446, 0, 83)
@@ -147,21 +148,11 @@ def test_float32(site):
 
 def quantised(site, format, *shape):
     """Each matrix of a batch has scales of its own. All values, and so all sums, stay exact."""
-    values = torch.tensor([-4.0, -2, -1, 0, 1, 2, 4])[torch.randint(7, shape)]
-    whole = estoc.quantize(values, format)
-    if whole.format.scale_dtype == torch.float32:
-        whole = estoc.Quantized.from_parts(
-            format,
-            shape,
-            values.to(torch.float8_e4m3fn).view(torch.uint8),
-            2.0 ** torch.randint(-2, 3, whole.scales.shape),
-        )
-    elif whole.global_scale is not None:
-        factors = (2.0 ** torch.arange(shape[0]))[:, None].expand(shape[:-1])
-        whole = estoc.Quantized.from_parts(format, shape, whole.data, whole.scales, factors)
-    else:
-        whole.scales.view(torch.uint8).add_(torch.randint(3, whole.scales.shape, dtype=torch.uint8))
-    return whole.to(site.device)
+    format = catalog.find(format)
+    data = format.element.pack(format.element.encode(torch.randint(-4, 5, shape).float()))
+    scales = (2.0 ** torch.randint(-1, 2, format.scale_shape(shape))).to(format.scale_dtype)
+    factors = (2.0 ** -torch.arange(shape[0]))[:, None].expand(shape[:-1]) if format.has_global_scale else None
+    return estoc.Quantized(format, torch.Size(shape), data, scales, factors).to(site.device)
 
 
 @pytest.mark.parametrize(
