@@ -7,9 +7,10 @@ import torch
 import triton
 import triton.language as tl
 from formulas import FORMULAS, assert_rounded
-from support import assert_exact
+from support import Site, assert_exact
 
 import estoc
+from estoc import arch
 from estoc.errors import ArgumentError
 from estoc.formats import catalog
 from estoc.ops import call, gradients
@@ -124,25 +125,27 @@ def test_wrong_offsets_are_clamped(site, dtype):
         assert_exact(estoc.grouped_linear(x, weight, offsets, bias), reference(x, weight, sizes, bias))
 
 
-@pytest.mark.parametrize(("n", "k"), [(21, 13), (1, 1)])
-def test_unaligned_sizes(site, n, k):
-    inputs, offsets = layer(site, SMALL, n, k), ends(SMALL, site.device)
-    grad = site.integers(n, len(inputs[0])).T
+def test_unaligned_sizes(hopper):
+    inputs, offsets = layer(hopper, SMALL, 21, 13), ends(SMALL, hopper.device)
+    grad = hopper.integers(21, len(inputs[0])).T
     assert_layer(lambda x, w, b: estoc.grouped_linear(x, w, offsets, b), inputs, SMALL, grad)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "n", "k"), [((0, 0), 8, 8), ((0, 1), 8, 8), ((2, 1), 0, 8), ((2, 1), 8, 0)]
+    ("sizes", "n", "k"), [((0, 0), 8, 8), ((0, 1), 8, 8), ((2, 1), 0, 8), ((2, 1), 8, 0), (SMALL, 1, 1)]
 )
-def test_least_sizes(site, sizes, n, k):
-    inputs, offsets = layer(site, sizes, n, k, spare=0), ends(sizes, site.device)
-    grad = site.integers(sum(sizes), n)
-    assert_layer(lambda x, w, b: estoc.grouped_linear(x, w, offsets, b), inputs, sizes, grad)
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_least_sizes(target, sizes, n, k):
+    """Simulated even beside a GPU, since each would build kernels of its own."""
+    with estoc.simulate(target):
+        site, offsets = Site("cpu", arch.resolve(target)), ends(sizes)
+        inputs, grad = layer(site, sizes, n, k, spare=0), site.integers(sum(sizes), n)
+        assert_layer(lambda x, w, b: estoc.grouped_linear(x, w, offsets, b), inputs, sizes, grad)
 
 
-def test_float32(site):
-    inputs, offsets = layer(site, SMALL, 24, 24, dtype=torch.float32), ends(SMALL, site.device)
-    grad = site.integers(len(inputs[0]), 24)
+def test_float32(hopper):
+    inputs, offsets = layer(hopper, SMALL, 24, 24, dtype=torch.float32), ends(SMALL, hopper.device)
+    grad = hopper.integers(len(inputs[0]), 24)
     assert_layer(lambda x, w, b: estoc.grouped_linear(x, w, offsets, b), inputs, SMALL, grad)
 
 
@@ -151,7 +154,9 @@ def quantised(site, format, *shape):
     format = catalog.find(format)
     data = format.element.pack(format.element.encode(torch.randint(-4, 5, shape).float()))
     scales = (2.0 ** torch.randint(-1, 2, format.scale_shape(shape))).to(format.scale_dtype)
-    factors = (2.0 ** -torch.arange(shape[0]))[:, None].expand(shape[:-1]) if format.has_global_scale else None
+    factors = (
+        (2.0 ** -torch.arange(shape[0]))[:, None].expand(shape[:-1]) if format.has_global_scale else None
+    )
     return estoc.Quantized(format, torch.Size(shape), data, scales, factors).to(site.device)
 
 

@@ -24,7 +24,7 @@ class Groups(NamedTuple):
     count: Any
     run: Any  # groups for each lane
     rows: Any
-    along: Any  # one for the axis that they share, of M, N and K, and zero for the others
+    along: Any  # M, N and K, of which only the axis that they share is not empty
     height: Divisor  # of a tile along that axis
     strip_tiles: Divisor
 
@@ -49,8 +49,8 @@ def argument(grid: Grid) -> Groups:
     groups, count, rows, height = grid.cut
     tiles = (grid.tiles_n, grid.tiles_m, grid.tiles_m * grid.tiles_n)[groups.axis]
     numbers = map(Int, (count, cdiv(count, lanes.COUNT.value), rows))
-    # The zeros' promise keeps corners aligned on the other axes. Constants would not survive the survey.
-    along = tuple(Int(1) if axis == groups.axis else Int(0, 16) for axis in range(3))
+    # A tuple's length stays a constant when the schedule is returned from the survey. A number would not.
+    along = tuple((Int(axis),) * (axis == groups.axis) for axis in range(3))
     offsets = Pointer(groups.slot, groups.dtype, aligned=False)
     return Groups._make([offsets, *numbers, along, divisor(height), divisor(tiles)])
 
@@ -64,8 +64,10 @@ def _end(groups: Groups, index: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _strips(groups: Groups, index: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    along_k = (index < groups.count).to(tl.int32)  # an empty sum is written too
-    return tl.where(groups.along[2] != 0, along_k, divide(rows + groups.height.value - 1, groups.height))
+    if len(groups.along[2]):
+        return (index < groups.count).to(tl.int32)  # an empty sum is written too
+    else:
+        return divide(rows + groups.height.value - 1, groups.height)
 
 
 @triton.jit

@@ -195,19 +195,26 @@ def _place_in_group(schedule: Schedule, tile: tl.tensor) -> tl.tuple:
     cut, order = schedule.groups, schedule.order
     group = groups.find(cut, schedule.survey, divide(tile, cut.strip_tiles))
     tile -= group.first_strip * cut.strip_tiles.value
-    if cut.along[2] != 0:
+    zero = tile * 0
+    if len(cut.along[2]):
         _, row, col = _place(order, tile)
+        steps = divide(tl.maximum(group.end - group.start - 1, 0), cut.height)
+        return (
+            (zero, group.index, group.start, group.end),
+            row * schedule.tile_m,
+            col * schedule.tile_n,
+            steps,
+        )
     else:
         band, rest = divide_with_rest(tile, order.band_tiles)
         above = band * order.band_rows.value
         height = tl.minimum(order.band_rows.value, group.strips - above)
-        across = rest // height
-        strip = above + rest - across * height
-        row, col = tl.where(cut.along[0] != 0, strip, across), tl.where(cut.along[0] != 0, across, strip)
-    row = row * schedule.tile_m + group.start * cut.along[0]
-    col = col * schedule.tile_n + group.start * cut.along[1]
-    steps = divide(tl.maximum(group.end - group.start - 1, 0), cut.height) * cut.along[2]
-    return (tile * 0, group.index, group.start * cut.along[2], group.end), row, col, steps
+        across = _over(rest, Found(height))
+        along = group.start + (above + rest - across * height) * cut.height.value
+        row, col = (
+            (along, across * schedule.tile_n) if len(cut.along[0]) else (across * schedule.tile_m, along)
+        )
+        return (zero, group.index, zero, group.end), row, col, zero
 
 
 @triton.jit

@@ -155,7 +155,7 @@ def _prefetch(mainloop: Mainloop, epilogue: epilogues.Epilogue, work: scheduler.
         for role in gl.static_range(mainloop.sharers):
             row = work.row + role * mainloop.rows
             if mainloop.a[0].woven:
-                weaving.prefetch(mainloop.a[0], work.batch, row, k * mainloop.a[0].depth)
+                weaving.prefetch(mainloop.a[0], row, k * mainloop.a[0].depth)
             else:
                 mapped.prefetch(mainloop.a[0].matrix, work.batch, row, k * mainloop.a[0].depth)
     rows: gl.constexpr = mainloop.rows * mainloop.sharers
@@ -184,7 +184,7 @@ def _produce(
         for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
             work = _own_work(mainloop, schedule, index, 0)
             if not grouped or ptx.is_leader():
-                if index == 0:
+                if not grouped and index == 0:
                     _prefetch(mainloop, epilogue, work)
                 ptx.wait_for_previous_kernel()
                 for k in range(work.k_begin, work.k_end):
@@ -198,9 +198,6 @@ def _produce(
         if not grouped or ptx.is_leader():
             ptx.let_next_kernel_start()
             teams.leave(mainloop.team, ring.channel, step)
-    if grouped:
-        lines, across = tiles.indices(4, 256, tiles.coalesced([4, 256], 1, 8, 4))
-        groups.clear_spare_rows(schedule.survey, epilogue.out, lines, across)
     ptx.retire()
 
 
@@ -227,6 +224,9 @@ def _consume(
     if len(schedule.groups):
         ptx.wait_for_previous_kernel()
         schedule = scheduler.surveyed(schedule)
+        if consumer == mainloop.consumers - 1:  # while it waits for the first stage
+            lines, across = tiles.indices(4, 256, tiles.coalesced([4, 256], 1, 8, 4))
+            groups.clear_spare_rows(schedule.survey, epilogue.out, lines, across)
     member = ptx.cluster_rank() * mainloop.sharers + role
     step = 0
     for index in range(scheduler.count(schedule, teams.number(mainloop.team))):

@@ -81,6 +81,5 @@ def load_for_team(
 
 
 @gluon.jit
-def prefetch(feed: Feed, batch: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
-    row += batch[1] * feed.member_rows
+def prefetch(feed: Feed, row: gl.tensor, col: gl.tensor) -> None:
     ptx.prefetch_tile(feed.matrix.tma, (row // (2 * _RUN), row * 0, row * 0, col))
