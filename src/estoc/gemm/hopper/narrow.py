@@ -93,7 +93,7 @@ class Tf32(Narrow):
         return None if asked else "Hopper's tensor cores read float32 as TF32, which was not asked for"
 
     def reading(self, problem: Problem) -> Reading:
-        if COPIES or problem.groups:
+        if problem.groups:
             return transpose.reading(problem)
         both = problem.a.fast_axis == problem.b.fast_axis == 0
         return transpose.reading(problem, "" if not both else "a" if problem.m < problem.n else "b")
@@ -111,6 +111,3 @@ class Tf32(Narrow):
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         return direct.multiply if problem.a.fast_axis else direct.through_registers, ()
-
-
-COPIES = False
