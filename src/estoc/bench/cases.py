@@ -20,7 +20,7 @@ _DECOMPOSITIONS: tuple[dict[str, Any], ...] = (
 
 class Case(NamedTuple):
     name: str
-    call: Callable[[], Tensor]
+    call: Callable[..., Tensor]
     expected: Tensor  # in float64
     tolerance: float = 0  # beyond rounding to the result's type
 
