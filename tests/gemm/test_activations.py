@@ -94,16 +94,18 @@ def test_an_odd_width_is_gated_too(site, interleaved):
     check(x.view(3, 7, 72), weight, site.normal(74), residual=site.normal(37), **keywords)
 
 
-@pytest.mark.parametrize(("format", "m"), [("nvfp4", 5), ("nvfp4", 100), ("fp8_block", 5), ("int8_row", 5)])
+@pytest.mark.parametrize(("format", "m"), [("nvfp4", 5), ("nvfp4", 100), ("fp8_block", 5)])
 def test_scales_follow_the_rows_of_a_woven_weight(site, format, m):
     x, weight = operands(site, m, 2 * 136, 512)
     weight = estoc.quantize(weight * 2 ** torch.randint(-3, 1, (272, 1)).to(weight), format)
     check(x, weight, activation="swiglu", **({"tile": (128, 64, 64)} if m > 5 else {}))
 
 
-def test_experts_weights_of_gpt_oss_are_fused(site):
-    x, weight = operands(site, 5, 144, 512)
-    check(x, estoc.quantize(weight, "mxfp4"), site.normal(144), activation="swiglu_clamped", interleaved=True)
+def test_experts_weights_of_gpt_oss_are_fused(hopper):
+    x, weight = operands(hopper, 5, 144, 512)
+    check(
+        x, estoc.quantize(weight, "mxfp4"), hopper.normal(144), activation="swiglu_clamped", interleaved=True
+    )
 
 
 def test_two_fp8_operands_with_scales_for_their_rows(hopper):

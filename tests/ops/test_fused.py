@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from formulas import FORMULAS, assert_rounded, expected
+from support import Site
 from torch.utils.checkpoint import checkpoint
 from triton.language.extra import libdevice
 
@@ -50,6 +51,13 @@ def misspelt(sums):
     return sums * nowhere  # noqa: F821
 
 
+@pytest.fixture
+def simulated():
+    """For what the host decides, which is not worth a kernel's compilation."""
+    with estoc.simulate("sm_90a", sms=6):
+        yield Site("cpu", arch.resolve("sm_90a"))
+
+
 def normal(*shape, dtype=BF16, device="cpu"):
     return torch.randn(shape, dtype=dtype, device=device)
 
@@ -69,8 +77,8 @@ def test_the_order_of_terms_on_the_cpu(name):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 8), (3, 0, 8), (3, 16, 0), (1, 2, 8)])
-def test_empty_and_tiny_products(site, m, n, k):
-    x, weight, bias = site.integers(m, k), site.integers(n, k), site.integers(n)
+def test_empty_and_tiny_products(simulated, m, n, k):
+    x, weight, bias = simulated.integers(m, k), simulated.integers(n, k), simulated.integers(n)
     result = estoc.linear(x, weight, bias, activation="swiglu")
     assert result.shape == (m, n // 2)
     if result.numel():
@@ -78,10 +86,13 @@ def test_empty_and_tiny_products(site, m, n, k):
 
 
 @pytest.mark.parametrize("name", ["silu", "swiglu"])
-def test_batches_that_do_not_merge_and_vectors(hopper, name):
-    x, weight = hopper.integers(3, 2, 4, 5, 16).permute(2, 1, 0, 3, 4) / 8, hopper.integers(32, 16)
+def test_batches_that_do_not_merge_and_vectors(simulated, name):
+    x, weight = simulated.integers(3, 2, 4, 5, 16).permute(2, 1, 0, 3, 4) / 8, simulated.integers(32, 16)
     for each in (x, x[0, 0, 0, 0]):
-        given = {"activation": name, "row_scale": hopper.normal(*each.shape[:-1]) if each.dim() > 1 else None}
+        given = {
+            "activation": name,
+            "row_scale": simulated.normal(*each.shape[:-1]) if each.dim() > 1 else None,
+        }
         given = {key: value for key, value in given.items() if value is not None}
         assert_rounded(estoc.linear(each, weight, **given), expected(each, weight, **given))
 
