@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from estoc.device import channel, compat, ptx, tiles
+from estoc.device import channel, compat, ptx, rejoin, tiles
 from estoc.device import team as teams
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
@@ -183,6 +183,7 @@ def _produce(
         step = 0
         for index in range(scheduler.count(schedule, teams.number(mainloop.team))):
             work = _own_work(mainloop, schedule, index, 0)
+            following = step + (work.k_end - work.k_begin)
             if not grouped or ptx.is_leader():
                 if not grouped and index == 0:
                     _prefetch(mainloop, epilogue, work)
@@ -195,6 +196,9 @@ def _produce(
                         _load(mainloop.a, work.batch, row, k, full, addresses[0], slot, along_row)
                     _load(mainloop.b, work.batch, work.col, k, full, addresses[1], stage, along_column)
                     step += 1
+            if grouped:
+                step = following
+                rejoin.warp()
         if not grouped or ptx.is_leader():
             ptx.let_next_kernel_start()
             teams.leave(mainloop.team, ring.channel, step)
