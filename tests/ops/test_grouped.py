@@ -1,6 +1,7 @@
 """`grouped_linear`, on every executor at hand."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import Site, assert_exact
 
 import estoc
 from estoc import arch
+from estoc.bench import grouped as suites
 from estoc.errors import ArgumentError
 from estoc.formats import catalog
 from estoc.ops import call, gradients
@@ -370,3 +372,13 @@ def test_errors_name_the_cause(change, error, words):
     arguments = {"x": torch.ones(4, 8), "weight": torch.ones(2, 3, 8), "offsets": torch.tensor([1, 4])}
     with pytest.raises(error, match=words):
         estoc.grouped_linear(**arguments | change)
+
+
+def test_the_benchmark_checks_each_group():
+    case = suites.case(suites.Layer(3, 2, 9, 16, 64, "mxfp4"), random.Random(0), "cpu")
+    ours, peer = (prepare(*case.make_inputs()) for prepare in case.rivals.values())
+    for entry in (ours, peer):
+        output = entry.call(*entry.arguments)
+        assert entry.is_right(output)
+        output[-1, -1] += 1
+        assert not entry.is_right(output)

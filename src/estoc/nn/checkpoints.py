@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from estoc.errors import CheckpointError, UnsupportedError
 from estoc.formats import files
 from estoc.formats.loading import load_quantized
-from estoc.nn import conversion, layers, weight
+from estoc.nn import conversion, experts, layers, weight
 from estoc.nn.conversion import Model
 from estoc.nn.weight import PackedWeight
 
@@ -45,6 +45,7 @@ def load_model(
     """Give `model` the tensors of a checkpoint, or of what `load_quantized` returned, on `device`.
 
     Layers with a quantised or sparse weight become `PackedLinear`, and the other linear ones `Linear`.
+    gpt-oss's experts stay packed too.
     With `strict` off, tensors that have no place in the model are ignored, and so are missing ones that the
     model has values for.
     """
@@ -71,7 +72,7 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 def _is_format(key: str) -> bool:
-    return key.split(".")[-2:] == ["weight", weight.FORMAT_KEY]
+    return key.split(".")[-2:] in ([name, weight.FORMAT_KEY] for name in ("weight", *experts.WEIGHTS))
 
 
 def _gathered(tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +120,8 @@ def _find(model: Module, group: list[str], state: Mapping[str, Any], strict: boo
             raise CheckpointError(f"{name}: it is dense, but the model's is packed; convert after loading")
         if value.is_floating_point() != own.is_floating_point() or (value.itemsize == 1 < own.itemsize):
             raise CheckpointError(f"{name}: it is {value.dtype}, but the model's is {own.dtype}")
+    elif all(experts.takes(*_owner(model, each)) for each in group):
+        shape = shape if isinstance(own, PackedWeight) else (shape[0], shape[2], shape[1])
     else:
         for each in group:
             layer, attribute = _owner(model, each)
@@ -141,9 +144,12 @@ def _assign(
     owners = [_owner(model, name) for name in group]
     own = getattr(*owners[0])
     if not isinstance(value, Tensor):
-        shared = PackedWeight(value, own.dtype)
-        for layer, _ in owners:
-            conversion.make_packed(layer, shared, activations, options)
+        shared = PackedWeight(value, own.dtype, len(own.shape))
+        for layer, attribute in owners:
+            if experts.takes(layer, attribute):
+                experts.give(layer, attribute, shared, options)
+            else:
+                conversion.make_packed(layer, shared, activations, options)
         return
     value = value.detach().to(own.dtype)
     value = Parameter(value, own.requires_grad) if isinstance(own, Parameter) else value

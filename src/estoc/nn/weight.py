@@ -24,15 +24,19 @@ class PackedWeight(torch.nn.Module):
     `dtype` is that of the dense weight which it stands for. Casting the model changes only that.
     """
 
-    def __init__(self, weight: Packed | Share, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(
+        self, weight: Packed | Share, dtype: torch.dtype = torch.bfloat16, dimensions: int = 2
+    ) -> None:
         super().__init__()
         self._sharding = (weight.device_mesh, weight.placements) if isinstance(weight, Share) else None
         local = weight.local if isinstance(weight, Share) else weight
         if type(local) not in PACKINGS:
             raise TypeError(f"weight must be a Quantized or a Sparse, not {type(weight).__name__}")
         self.dtype, self.shape = dtype, weight.shape
-        if len(self.shape) != 2:
-            raise ArgumentError(f"weight must have 2 dimensions, but has shape {tuple(self.shape)}")
+        if len(self.shape) != dimensions:
+            raise ArgumentError(
+                f"weight must have {dimensions} dimensions, but has shape {tuple(self.shape)}"
+            )
         self._hold(local)
 
     def _hold(self, weight: Packed) -> None:
