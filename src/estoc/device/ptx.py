@@ -92,6 +92,12 @@ def is_leader() -> tl.tensor:
 
 
 @triton.jit
+def rejoin_warp() -> None:
+    """After the leader has acted alone. It lets ptxas use uniform registers in a loop around that branch."""
+    _emit("bar.warp.sync 0xffffffff; // $0", "=r", ())
+
+
+@triton.jit
 def init_barrier(barrier: tl.tensor, count: tl.tensor) -> None:
     """For the leader."""
     _emit("mbarrier.init.shared::cta.b64 [$1], $2; // $0", "=r,r,r", (barrier, count))

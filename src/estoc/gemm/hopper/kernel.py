@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from estoc.device import channel, compat, ptx, rejoin, tiles
+from estoc.device import channel, compat, ptx, tiles
 from estoc.device import team as teams
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
@@ -198,7 +198,7 @@ def _produce(
                     step += 1
             if grouped:
                 step = following
-                rejoin.warp()
+                ptx.rejoin_warp()
         if not grouped or ptx.is_leader():
             ptx.let_next_kernel_start()
             teams.leave(mainloop.team, ring.channel, step)

@@ -100,9 +100,11 @@ class Tf32(Narrow):
 
     def tiles(self, problem: Problem) -> tuple[Entry, ...]:
         entries = super().tiles(problem)
-        if problem.b.fast_axis:
+        if problem.a.fast_axis and problem.b.fast_axis:
             return entries
-        return tuple((tile, f"{kind} swap") for tile, kind in entries)
+        # In ping-pong the tensor cores would idle while the one busy consumer turns its operand.
+        swap = "" if problem.b.fast_axis else " swap"
+        return tuple((tile, kind + swap) for tile, kind in entries if kind != "pingpong")
 
     def tile_rule(self, config: Config, problem: Problem) -> str | None:
         if problem.b.fast_axis == 0:

@@ -1,8 +1,8 @@
-"""Models of `estoc.device.lanes` and `rejoin`. A value that differs by lane is a tile of 32 here."""
+"""Models of `estoc.device.lanes`. A value that differs by lane is a tile of 32 here."""
 
 import numpy as np
 
-from estoc.device import lanes, rejoin
+from estoc.device import lanes
 from estoc.sim.formats import INT32
 from estoc.sim.tensor import Tensor
 from estoc.sim.translate import models
@@ -23,8 +23,3 @@ def from_below(value: Tensor, distance: int) -> Tensor:
 @models(lanes.greatest)
 def greatest(value: Tensor) -> Tensor:
     return Tensor.of(value.array.max(), INT32)
-
-
-@models(rejoin.warp)
-def meet() -> None:
-    """A role is one thread here."""

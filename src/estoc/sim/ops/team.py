@@ -55,6 +55,11 @@ def is_leader() -> Tensor:
     return to_tensor(True)
 
 
+@models(ptx.rejoin_warp)
+def rejoin_warp() -> None:
+    """A role is one thread here."""
+
+
 @models(ptx.init_barrier)
 def init_barrier(barrier: Any, count: int) -> None:
     mbarrier.init(item(barrier), int(count))
