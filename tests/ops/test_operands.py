@@ -169,13 +169,13 @@ def float32_setting(name):
 def test_precision_follows_pytorchs_setting_and_reaches_the_backward_pass(monkeypatch):
     from estoc.gemm import builder
 
-    seen, choose = [], builder.choose
+    seen, candidates = [], builder.candidates
 
     def spy(problem, machine, options):
         seen.append(options.precision)
-        return choose(problem, machine, options)
+        return candidates(problem, machine, options)
 
-    monkeypatch.setattr(builder, "choose", spy)
+    monkeypatch.setattr(builder, "candidates", spy)
     a, b = small(8, 16, dtype=F32), small(16, 24, dtype=F32)
     with estoc.simulate("sm_80"):
         estoc.matmul(a, b)

@@ -92,7 +92,7 @@ def test_an_early_release_is_caught(monkeypatch, seed):
             yield from release(blocks, ring, step + 1)
 
     plant(monkeypatch, team, "release", release_this_stage)
-    with pytest.raises(SimulationError, match=r"^(in flight|overwritten): [\s\S]*warpgroup_mma\("):
+    with pytest.raises(SimulationError, match=r"^(in flight|overwritten): [\s\S]*wgmma\.issue\("):
         multiply(seed, **HOPPER)
 
 
