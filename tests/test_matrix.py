@@ -38,8 +38,10 @@ def instruction(target, backend, operands):
     """A pattern for the tensor-core instruction. Where a chip lacks a type, a 16-bit one stands in."""
     if operands == "sparse":
         return r"wgmma\.mma_async\.sp" if backend == "hopper" else r"mma\.sp\S*m16n8k32"
-    # On Thor, Triton leaves its own INT8 products to the older instruction.
-    if target.has("tcgen05") and (target.sm, backend, operands) != (110, "portable", "int8"):
+    # On Thor, and in 3.6 on sm_100 too, Triton leaves its own INT8 products to the older instruction.
+    recent = arch.triton_version() >= (3, 9)
+    older = (backend, operands) == ("portable", "int8") and target.sm in ((110,) if recent else (100, 110))
+    if target.has("tcgen05") and not older:
         kinds = {
             "tf32": "tf32",
             "fp8": "f8f6f4",
@@ -51,7 +53,7 @@ def instruction(target, backend, operands):
     types = {"tf32": r"\.tf32", "int8": r"\.s8"}
     if target.has("fp8"):
         types |= {"fp8": r"\.e4m3", "fp8_block": r"\.e4m3"}
-    if target.has("block_scale"):
+    if target.has("block_scale") and (recent or target.sm != 121):  # 3.6 cannot build them for sm_121
         types |= {"mx": r"mxf8f6f4\.block_scale", "nvfp4": r"mxf4nvf4\.block_scale"}
     name = r"wgmma\.mma_async" if target.has("wgmma") else r"mma\.sync"
     return name + r"\S*" + types.get(operands, r"\.b?f16")

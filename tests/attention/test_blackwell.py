@@ -68,7 +68,7 @@ def test_scores_that_keep_rising(blackwell, size):
     reference.check(arguments, backward=False, backend="blackwell", splits=1)
 
 
-@pytest.mark.parametrize(("seed", "target"), enumerate(["sm_100a", "sm_103a", "sm_110a"]))
+@pytest.mark.parametrize(("seed", "target"), list(enumerate(["sm_100a", "sm_103a", "sm_110a"])))
 def test_any_order_of_blocks_and_roles_gives_the_same_output(seed, target):
     arguments = SCENARIOS["packed"]("cpu") | {"splits": 1}
     with estoc.simulate("sm_100a", sms=1):
