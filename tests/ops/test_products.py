@@ -164,3 +164,12 @@ def test_under_torch_compile(hopper):
     x, weight = hopper.integers(8, 64), hopper.integers(24, 64)
     compiled = torch.compile(lambda x: estoc.linear(-x, weight) * 2, backend="eager")
     assert_product(compiled(x), -2 * x, weight.T)
+
+
+@pytest.mark.parametrize("function", [estoc.linear, estoc.matmul])
+@pytest.mark.parametrize("turned", [False, True])
+def test_gradients_come_in_the_order_of_their_operands(function, turned):
+    operands = [torch.randn(8, 8).T if turned else torch.randn(8, 8) for _ in range(2)]
+    operands = [each.requires_grad_() for each in operands]
+    for grad, operand in zip(torch.autograd.grad(function(*operands).sum(), operands), operands, strict=True):
+        assert grad.stride() == operand.stride()

@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class Case:
     rehearse: Callable[[], object] = lambda: None  # the calls that compile, on "meta" tensors
     bytes: int = 0  # that a call must move
     host: bool = False  # time the CPU's part of a call
+    costs: bool = False  # record that too, and the memory that a call needs
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Result:
     wrong: list[str]  # the rivals whose output failed the check
     refused: dict[str, str]  # those that would not run, with their reasons
     bytes: int
+    costs: dict[str, timing.Costs] = field(default_factory=dict)
 
     def ratios(self) -> dict[str, float]:
         """Each peer's time over ours."""
@@ -119,12 +121,13 @@ def measure(suite: str, case: Case | WholeCase, rounds: int) -> Result:
         return _measure_whole(suite, case, rounds)
     sets = timing.rotation(case.make_inputs) if case.checker else [case.make_inputs()]
     is_right = case.checker(*sets[-1]) if case.checker else None
+    fewest = _LONG_CALLS if case.flops > _LONG else timing.FEWEST_CALLS
     entries: dict[str, Any] = {}
     recordings, times, refused = {}, {}, {}
     for name, rival in sorted(case.rivals.items(), key=lambda pair: pair[0] != OURS):
         try:
             if not isinstance(rival, Prepared):
-                entries[name], recordings[name] = is_right, timing.Recording(rival, sets)
+                entries[name], recordings[name] = is_right, timing.Recording(rival, sets, fewest)
                 continue
             entry = rival(*sets[-1])
             entries[name] = entry.is_right
@@ -132,7 +135,6 @@ def measure(suite: str, case: Case | WholeCase, rounds: int) -> Result:
                 call = functools.partial(entry.call, *entry.arguments)
                 times[name] = timing.Timing(timing.host_microseconds(call), call())
             else:
-                fewest = _LONG_CALLS if case.flops > _LONG else timing.FEWEST_CALLS
                 recordings[name] = timing.Recording(entry.call, timing.copies(entry.arguments), fewest)
         except (RuntimeError, TritonError) as error:
             if name == OURS and not isinstance(error, estoc.UnsupportedError):
@@ -144,9 +146,14 @@ def measure(suite: str, case: Case | WholeCase, rounds: int) -> Result:
     wrong = [name for name, timed in times.items() if not entries[name](timed.output)]
     microseconds = {name: timed.microseconds for name, timed in times.items()}
     del times, recordings, entries
+    costs = {
+        name: timing.costs(functools.partial(case.rivals[name], *sets[-1]), time)
+        for name, time in microseconds.items()
+        if case.costs
+    }
     torch.cuda.empty_cache()  # the graphs' pools would otherwise pile up
     kernel = case.describe(*sets[-1])
-    return Result(suite, case.label, case.flops, kernel, microseconds, wrong, refused, case.bytes)
+    return Result(suite, case.label, case.flops, kernel, microseconds, wrong, refused, case.bytes, costs)
 
 
 def _by_peer(results: Iterable[Result]) -> dict[tuple[str, str], list[tuple[float, Result]]]:
@@ -167,6 +174,22 @@ def summary(results: Sequence[Result]) -> Table:
         mean = statistics.geometric_mean(ratios)
         table.add_row(
             suite, peer, str(len(rows)), f"{mean:.2f}", f"{min(ratios):.2f}", worst, f"{max(ratios):.2f}"
+        )
+    return table
+
+
+def costs(results: Sequence[Result]) -> Table:
+    """Against the peer that was fastest on the GPU."""
+    table = Table("Suite", "Host time", "Worst", "Peak memory", "Worst", title="Peer's / ours", box=None)
+    for suite in dict.fromkeys(result.suite for result in results if len(result.costs) > 1):
+        pairs = [
+            (each.costs[min(each.costs.keys() - {OURS}, key=each.microseconds.__getitem__)], each.costs[OURS])
+            for each in results
+            if each.suite == suite and len(each.costs) > 1
+        ]
+        columns = [[peer[index] / ours[index] for peer, ours in pairs] for index in range(2)]
+        table.add_row(
+            suite, *(f"{pick(each):.2f}" for each in columns for pick in (statistics.geometric_mean, min))
         )
     return table
 

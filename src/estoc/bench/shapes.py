@@ -27,25 +27,25 @@ class Shape(NamedTuple):
         return f"{self.m}x{self.n}x{self.k} {self.layout}"
 
 
-def _log_uniform(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
+def log_uniform(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
     return multiple * max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple))
 
 
 def _any_size(rng: random.Random, multiple: int = 1) -> Shape:
-    m, n, k = (_log_uniform(rng, 128, 8192, multiple) for _ in range(3))
+    m, n, k = (log_uniform(rng, 128, 8192, multiple) for _ in range(3))
     return Shape(m, n, k, rng.choice(LAYOUTS))
 
 
 def _deep(rng: random.Random) -> Shape:
-    m, n = (_log_uniform(rng, 32, 512, 8) for _ in range(2))
-    return Shape(m, n, _log_uniform(rng, 16384, 131072, 8), rng.choice(LAYOUTS))
+    m, n = (log_uniform(rng, 32, 512, 8) for _ in range(2))
+    return Shape(m, n, log_uniform(rng, 16384, 131072, 8), rng.choice(LAYOUTS))
 
 
 def _large(rng: random.Random) -> Shape:
     if rng.random() < 0.25:
-        side = _log_uniform(rng, 4096, 10240, 512)
+        side = log_uniform(rng, 4096, 10240, 512)
         return Shape(side, side, side)
-    return Shape(_log_uniform(rng, 2048, 8192, 256), *rng.choice(_LAYERS))
+    return Shape(log_uniform(rng, 2048, 8192, 256), *rng.choice(_LAYERS))
 
 
 def layers(
@@ -54,12 +54,12 @@ def layers(
     """M from `low` to `high`, on weights of at least `least` elements. None repeats before all are used."""
     sizes = [(n, k) for n, k in _LAYERS if n * k >= least]
     order = itertools.cycle(rng.sample(sizes, len(sizes)))
-    return [Shape(_log_uniform(rng, low, high, multiple), *next(order)) for _ in range(count)]
+    return [Shape(log_uniform(rng, low, high, multiple), *next(order)) for _ in range(count)]
 
 
 def cubes(rng: random.Random, count: int, low: int, high: int) -> list[Shape]:
     """Each side from `low` to `high`, in each layout in turn."""
-    sides = [[_log_uniform(rng, low, high, 128) for _ in range(3)] for _ in range(count)]
+    sides = [[log_uniform(rng, low, high, 128) for _ in range(3)] for _ in range(count)]
     return [Shape(m, n, k, layout) for (m, n, k), layout in zip(sides, itertools.cycle(LAYOUTS))]
 
 
@@ -68,7 +68,7 @@ SETS: dict[str, tuple[Callable[[random.Random], Shape], int]] = {
     "any": (_any_size, 200),
     "aligned": (lambda rng: _any_size(rng, 8), 200),
     "deep": (_deep, 40),
-    "decode": (lambda rng: Shape(_log_uniform(rng, 1, 256), *rng.choice(_LAYERS)), 60),
+    "decode": (lambda rng: Shape(log_uniform(rng, 1, 256), *rng.choice(_LAYERS)), 60),
     "large": (_large, 20),
 }
 

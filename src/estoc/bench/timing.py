@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +13,18 @@ from estoc.ops.packed import PACKINGS
 
 _MOST_SETS = 48
 FEWEST_CALLS = 8
+_HOST_ROUND = 5000  # microseconds of the GPU's time
 
 
 @dataclass(frozen=True)
 class Timing:
     microseconds: float  # for one call; the median of the rounds
     output: Any  # what the timed replays computed from the last set of inputs
+
+
+class Costs(NamedTuple):
+    host_microseconds: float
+    peak_bytes: int  # from PyTorch's allocator, the result included
 
 
 def rotation(make: Callable[[], Sequence[Any]]) -> list[Sequence[Any]]:
@@ -89,6 +95,15 @@ def host_microseconds(call: Callable[[], Any], calls: int = 200, rounds: int = 9
             call()
         laps.append(time.perf_counter() - start)
     return 1e6 * statistics.median(laps[1:]) / calls
+
+
+def costs(call: Callable[[], Any], gpu_microseconds: float) -> Costs:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    peak = torch.cuda.max_memory_allocated() - before
+    calls = max(2, min(50, int(_HOST_ROUND / gpu_microseconds)))
+    return Costs(host_microseconds(call, calls, rounds=3), peak)
 
 
 def _capture(rival: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> tuple[torch.cuda.CUDAGraph, Any]:

@@ -14,7 +14,7 @@ from estoc.bench import cases, timing
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.fmha import builder as attention_builder
 from estoc.gemm import builder as gemm_builder
-from estoc.ops import samples
+from estoc.ops import rehearsal, samples
 from estoc.runtime import executor, verdicts
 
 _REPEATS = {"cuda": 10, "cpu": 1}  # a race does not show every time
@@ -103,8 +103,10 @@ def run(name: str, device: str) -> Outcome:
     if on_probation:
         verdicts.record(name, machine, approved=False)  # first, since a kernel that hangs never returns
     torch.manual_seed(0)
-    count = 0
-    for count, case in enumerate(family.cases(device), 1):
+    every, count = list(family.cases(device)), 0
+    if machine.real:
+        rehearsal.compile_all(rehearsal.launches_of([case.call for case in every], machine, device))
+    for count, case in enumerate(every, 1):
         if not all(holds(case) for _ in range(_REPEATS[device])):
             return outcome("FAILED", f"wrong result: {case.name}", count)
 
@@ -126,6 +128,8 @@ def holds(case: cases.Case) -> bool:
 
 def _speedup(family: _Family) -> float:
     rivals = {name: partial(family.function, backend=name) for name in (family.backend, "portable")}
+    calls = [partial(rival, *make("meta")) for make in family.timed for rival in rivals.values()]
+    rehearsal.compile_all(rehearsal.launches_of(calls, _machine("cuda")))
     races = (timing.race(rivals, timing.copies(make("cuda"))) for make in family.timed)
     return statistics.geometric_mean(
         r["portable"].microseconds / r[family.backend].microseconds for r in races

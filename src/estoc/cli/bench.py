@@ -13,7 +13,7 @@ def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Suites, or low-precision, sparse or float32 for all of theirs. By default, all."
+            help="Suites, or low-precision, sparse, float32 or sweep for all of theirs. By default, all."
         ),
     ] = None,
     seed: Annotated[int, typer.Option(help="Draws the shapes and the data.")] = 0,
@@ -31,15 +31,14 @@ def bench(
     import torch
     from rich.progress import track
 
-    from estoc.bench import attention, decoding, formats, gated, gemm, grouped, harness, training
+    from estoc.bench import harness
+    from estoc.bench.suites import GROUPS, SUITES
     from estoc.runtime import executor
 
-    known = {**gemm.SUITES, **formats.SUITES, **attention.SUITES}
-    known |= gated.SUITES | grouped.SUITES | decoding.SUITES | training.SUITES
-    names = [name for given in suites or known for name in given.lower().replace(",", " ").split()]
-    names = [member for name in names for member in formats.GROUPS.get(name, [name])]
-    for name in set(names) - known.keys():
-        raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(known)}")
+    names = [name for given in suites or SUITES for name in given.lower().replace(",", " ").split()]
+    names = [member for name in names for member in GROUPS.get(name, [name])]
+    for name in set(names) - SUITES.keys():
+        raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
     if not (torch.cuda.is_available() and executor.for_device(torch.device("cuda"))):
         raise UnsupportedError(
             "benchmarks need a GPU of sm_80 or later", "`estoc explain`, which predicts times"
@@ -47,7 +46,7 @@ def bench(
 
     torch.manual_seed(seed)
     gpu = torch.cuda.get_device_name()
-    cases = [(name, case) for name in dict.fromkeys(names) for case in known[name](seed, count)]
+    cases = [(name, case) for name in dict.fromkeys(names) for case in SUITES[name](seed, count)]
     harness.compile_kernels(case for _, case in cases)
     results = []
     for name, case in track(cases, gpu):
@@ -57,6 +56,8 @@ def bench(
     if every_case:
         rich.print(harness.details(results))
     rich.print(harness.summary(results))
+    if any(result.costs for result in results):
+        rich.print(harness.costs(results))
     if plot:
         harness.write_chart(results, gpu, plot)
     for rival in dict.fromkeys(name for result in results for name in result.wrong):

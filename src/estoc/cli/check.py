@@ -1,6 +1,9 @@
 """`estoc check`: each family of kernels on this GPU, in a process of its own."""
 
+import contextlib
 import multiprocessing
+import os
+import signal
 from collections.abc import Callable
 from itertools import groupby
 from multiprocessing.connection import Connection
@@ -80,6 +83,8 @@ def in_child(function: Callable[..., Any], args: tuple[Any, ...], seconds: float
     child = context.Process(target=_answer, args=(sender, function, args))
     child.start()
     sender.close()
+    group = child.pid
+    assert group is not None
     try:
         if not receiver.poll(seconds):
             raise ChildError(f"no answer in {seconds:g} s")
@@ -89,6 +94,8 @@ def in_child(function: Callable[..., Any], args: tuple[Any, ...], seconds: float
         raise ChildError(f"the process died with exit code {child.exitcode}") from None
     finally:
         child.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
         child.join()
     if isinstance(answer, ChildError):
         raise answer
@@ -96,6 +103,7 @@ def in_child(function: Callable[..., Any], args: tuple[Any, ...], seconds: float
 
 
 def _answer(sender: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    os.setpgid(0, 0)  # so that the processes that compile for it end with it
     try:
         sender.send(function(*args))
     except Exception as error:

@@ -26,7 +26,7 @@ def _swiglu_clamped(gate: Tensor, up: Tensor) -> Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1)
 
 
-_IN_PYTORCH: dict[str, Any] = {
+IN_PYTORCH: dict[str, Any] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": _gelu_tanh,
@@ -48,7 +48,7 @@ def parts(sums: Tensor, name: str, interleaved: bool) -> list[Tensor]:
 
 def with_pytorch(sums: Tensor, name: str, interleaved: bool) -> Tensor:
     wide = sums.to(torch.promote_types(sums.dtype, torch.float32))
-    return _IN_PYTORCH[name](*parts(wide, name, interleaved)).to(sums.dtype)
+    return IN_PYTORCH[name](*parts(wide, name, interleaved)).to(sums.dtype)
 
 
 def activate(sums: Tensor, name: Any, interleaved: bool = False) -> Tensor:

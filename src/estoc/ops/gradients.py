@@ -43,16 +43,19 @@ def of_operands(
     left, right = lowering.as_matrices(form, a, b)
     rows = lowering.like_matrices(grad.to(a.dtype), a, b)
 
-    def times(first: Tensor, second: Tensor) -> Tensor:
+    def times(first: Tensor, second: Tensor, like: Tensor) -> Tensor:
+        """In the order of `like`, or autograd would copy a parameter's gradient into that order."""
+        if like.stride(-2) == 1 and like.stride(-1) > 1:
+            return product(_MATMUL, (second.mT, first.mT), (alpha,), None, None, options).mT
         return product(_MATMUL, (first, second), (alpha,), None, None, options)
 
-    grad_a = times(rows, right.mT.conj()).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
+    grad_a = times(rows, right.mT.conj(), left).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
     grad_b = None
     if needs[1]:
         if right.dim() == 2:  # one sum over the whole batch, with no gradient for each of its members
             left, rows = left.flatten(0, -2), rows.flatten(0, -2)
-        grad_b = times(rows.mT, left.conj()) if form.transposed else times(left.mT.conj(), rows)
-        grad_b = grad_b.sum_to_size(b.shape) if b.dim() > 1 else grad_b.reshape(b.shape)
+        grad_b = times(left.mT.conj(), rows, right).sum_to_size(right.shape)
+        grad_b = (grad_b.mT if form.transposed else grad_b).reshape(b.shape)
     return grad_a, grad_b
 
 

@@ -30,10 +30,12 @@ class _Recorder:
         return None
 
 
-def launches_of(calls: Iterable[Callable[[], object]], machine: Machine) -> list[Launch]:
-    """What `calls`, which work on "meta" tensors, would launch on `machine`."""
+def launches_of(
+    calls: Iterable[Callable[[], object]], machine: Machine, device: str = "meta"
+) -> list[Launch]:
+    """What `calls`, which work on tensors of that device, would launch on `machine`."""
     recorder = _Recorder(machine)
-    with executor.using("meta", recorder):
+    with executor.using(device, recorder):
         for call in calls:
             try:
                 call()
