@@ -44,13 +44,6 @@ def wgmma_operand(cols: int) -> gl.DotOperandLayout:
 
 
 @gluon.jit
-def wgmma_zeros(
-    rows: gl.constexpr, cols: gl.constexpr, dtype: gl.constexpr = gl.float32, depth: gl.constexpr = 16
-) -> gl.tensor:
-    return gl.zeros([rows, cols], dtype, wgmma_sums(cols, depth))
-
-
-@gluon.jit
 def like(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """A row, a column or a number that each thread holds already, in the layout of `tile`."""
     if len(values.shape) == 0:

@@ -37,9 +37,7 @@ def multiply(
     consumer: gl.constexpr,
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
-    sums: gl.tuple = ()
-    for piece in gl.static_range(len(mainloop.b)):
-        sums += (tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece]),)
+    sums = rings.zeros(mainloop)
     # A thread's load queues behind the whole ring's, so scales are better in the ring where TMA allows.
     by_threads: gl.constexpr = mainloop.format.scaled and not mainloop.format.fed
     ahead = first

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from estoc.device import tiles, wgmma
+from estoc.device import wgmma
 from estoc.gemm import scheduler
 from estoc.gemm.hopper import ring as rings
 
@@ -23,12 +23,8 @@ def multiply(
     dtype: gl.constexpr = ring.a[0].dtype
     wide: gl.constexpr = gl.int32 if dtype.is_int() else gl.float32
     end = first + (work.k_end - work.k_begin)
-    sums: gl.tuple = ()
-    for piece in gl.static_range(pieces):
-        zeros = tiles.wgmma_zeros(
-            mainloop.rows, mainloop.widths[piece], wide, 256 // dtype.primitive_bitwidth
-        )
-        sums += (hopper.warpgroup_mma_init(zeros),)
+    zeros = rings.zeros(mainloop, wide, 256 // dtype.primitive_bitwidth)
+    sums = [hopper.warpgroup_mma_init(each) for each in zeros]
     for step in range(first, end):
         stage = rings.wait(ring, step)
         a = rings.a_tile(mainloop, ring, 0, stage, consumer)
@@ -55,9 +51,7 @@ def through_registers(
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
     """For a TF32 operand `a` that lies across K. While threads turn it, the other consumer multiplies."""
-    sums: gl.tuple = ()
-    for piece in gl.static_range(len(mainloop.b)):
-        sums += (tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece], gl.float32, 8),)
+    sums = rings.zeros(mainloop, depth=8)
     for step in range(first, first + (work.k_end - work.k_begin)):
         stage = rings.wait(ring, step)
         a = rings.a_tile(mainloop, ring, 0, stage, consumer).load(

@@ -34,71 +34,19 @@ def hopper_gemm(
     turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a[0]
     ring = Ring(a, b, teams.allocate(mainloop.stages, mainloop.sharers), turns)
     inbox = gathers.allocate(gather, mainloop, addresses) if gather.slots else ()
+    staging = [outputs.allocate(output, mainloop.rows, epilogue) for _ in (0, 1)[: mainloop.consumers]]
 
     # The producer goes on in the warps that start the kernel, since everything waits for its first load.
-    first = outputs.allocate(output, mainloop.rows, epilogue)
-    if mainloop.consumers == 1:
-        gl.warp_specialize(
-            [
-                (_produce, (mainloop, schedule, epilogue, ring, addresses)),
-                (
-                    _consume,
-                    (
-                        mainloop,
-                        output,
-                        schedule,
-                        fixup,
-                        epilogue,
-                        gather,
-                        ring,
-                        inbox,
-                        first,
-                        gl.constexpr(0),
-                    ),
-                ),
-            ],
-            [4],
-            [mainloop.registers],
-        )
-    else:
-        second = outputs.allocate(output, mainloop.rows, epilogue)
-        gl.warp_specialize(
-            [
-                (_produce, (mainloop, schedule, epilogue, ring, addresses)),
-                (
-                    _consume,
-                    (
-                        mainloop,
-                        output,
-                        schedule,
-                        fixup,
-                        epilogue,
-                        gather,
-                        ring,
-                        inbox,
-                        first,
-                        gl.constexpr(0),
-                    ),
-                ),
-                (
-                    _consume,
-                    (
-                        mainloop,
-                        output,
-                        schedule,
-                        fixup,
-                        epilogue,
-                        gather,
-                        ring,
-                        inbox,
-                        second,
-                        gl.constexpr(1),
-                    ),
-                ),
-            ],
-            [4, 4],
-            [mainloop.registers, mainloop.registers],
-        )
+    gl.warp_specialize(
+        [
+            (_produce, (mainloop, schedule, epilogue, ring, addresses))
+            if i < 0
+            else (_consume, (mainloop, output, schedule, fixup, epilogue, gather, ring, inbox, staging[i], i))
+            for i in (-1, 0, 1)[: 1 + mainloop.consumers]
+        ],
+        [4] * mainloop.consumers,
+        [mainloop.registers] * mainloop.consumers,
+    )
     teams.keep(ring.channel)
     if gather.slots:
         inbox.barriers._keep_alive()  # type: ignore[union-attr]

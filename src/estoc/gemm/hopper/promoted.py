@@ -32,9 +32,7 @@ def multiply(
     consumer: gl.constexpr,
     chunk_cols: gl.constexpr,
 ) -> gl.tuple:
-    sums: gl.tuple = ()
-    for piece in gl.static_range(len(mainloop.b)):
-        sums += (tiles.wgmma_zeros(mainloop.rows, mainloop.widths[piece], gl.float32, 32),)
+    sums = rings.zeros(mainloop, depth=32)
     ahead = _scales(mainloop, work, work.k_begin)
     stage = rings.wait(ring, first)
     for k in range(work.k_begin, work.k_end):

@@ -50,6 +50,12 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def zeros(mainloop: Mainloop, dtype: gl.constexpr = gl.float32, depth: gl.constexpr = 16) -> gl.tuple:
+    """A consumer's sums for each piece of the tile's width, for instructions that take `depth` of K."""
+    return [gl.zeros([mainloop.rows, cols], dtype, tiles.wgmma_sums(cols, depth)) for cols in mainloop.widths]
+
+
+@gluon.jit
 def wait(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
     """The stage of this step, once it is full."""
     channel.wait(ring.channel.barriers, step, pred)

@@ -91,7 +91,7 @@ def multiply(
     """The tensor cores truncate their sums, so they hold only one step's, and registers hold the total."""
     half: gl.constexpr = mainloop.cols // 2
     layout: gl.constexpr = tiles.wgmma_sums(half)
-    part = tiles.wgmma_zeros(mainloop.rows, mainloop.cols)
+    part = rings.zeros(mainloop)[0]
     left, right = tiles.column_chunks(part, half, layout)
     parked = left.to(gl.int32)
     for k in range(work.k_begin, work.k_end):
