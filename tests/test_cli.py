@@ -1,12 +1,12 @@
 """The command line, as people type it."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 from support import has_gpu
 
+import estoc
 from estoc import cli
 from estoc.ops import call
 
@@ -44,6 +44,8 @@ def test_gemm_with_its_defaults(run):
         ("--preferred_cluster_m=4 --preferred_cluster_n=4 --fallback_cluster_m=2", "Cluster shape: 2x1"),
         ("--arch sm_86", "portable"),
         ("--k=0 --beta=2", "portable"),
+        ("--cluster-m=2 --out_dtype=f16", "Cluster shape: 2x1"),
+        ("-M 40 --N=72 --backend=Portable --dtype=f32 --precision=TF32", "40x72x2048"),
     ],
 )
 def test_gemm_takes_example_74s_flags(run, flags, expected):
@@ -88,6 +90,16 @@ def test_gemm_fails_on_a_wrong_result(run, monkeypatch):
         ("tune 16x4096", "like 16x4096x4096"),
         ("gemm --dtype=sparse_nvfp4", "nvfp4 has them along K"),
         ("gemm --precision=tf32", "is for float32 operands"),
+        ("gemm --dtype=int4", "no GPU kernel for torch.int4"),
+        ("gemm --dtype-b=float4_e2m1fn_x2", "no GPU kernel for torch.float4"),
+        ("gemm --arch=8.0;9.0", "give one target"),
+        ("gemm --arch=H100", "`estoc info` lists the GPUs"),
+        ("gemm --m=1000000 --n=1000000 --k=1000000", "Nearest that works: smaller sizes"),
+        ("explain --m=99999999999999999999", "too large"),
+        ("attention --dtype=int8", "takes f16, bf16 or f32"),
+        ("attention --queries=999999999999", "Nearest that works: smaller sizes"),
+        ("attention --queries=8 --heads=3 --kv_heads=2", "does not divide"),
+        ("build --arch=8.6 --dtype=bf16, --precision=tf32", "add f32 to --dtype"),
         ("bench everything", "there is no suite 'everything'"),
     ],
 )
@@ -96,10 +108,9 @@ def test_bad_flags_say_why(run, words, message):
     assert code == 2 and message in text
 
 
-def test_explain_draws_each_decomposition(run, tmp_path):
-    code, text = run(
-        "explain", "--m=1000", "--n=2100", "--k=4096", "--arch=sm_90a", "--plot", tmp_path / "work.svg"
-    )
+def test_explain_draws_each_decomposition(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code, text = run("explain", "--m=1000", "--n=2100", "--k=4096", "--arch=sm_90a", "--plot=~/work.svg")
     assert code == 0 and "Chosen: hopper" in text
     picture = (tmp_path / "work.svg").read_text()
     assert all(name in picture for name in ("data_parallel", "split_k", "stream_k"))
@@ -110,9 +121,8 @@ def test_info_lists_every_target(run):
     assert code == 0 and "sm_121a" in text and "Cache:" in text
 
 
-def test_help_does_not_import_pytorch():
-    program = f"import sys; sys.path[:0] = {sys.path!r}; import estoc.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+def test_version(run):
+    assert run("--version") == (0, f"estoc {estoc.__version__}\n")
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from estoc import nn as nn
+    from estoc import sim as sim
     from estoc.bench.tuning import tune as tune
     from estoc.errors import CheckpointError as CheckpointError
     from estoc.errors import UnsupportedError as UnsupportedError
@@ -43,7 +44,6 @@ _HOMES = {
     "build": "ops.kernels",
     "convert": "nn",
     "load_model": "nn",
-    "nn": "nn",
     "tune": "bench.tuning",
     "explain": "ops.explain",
     "grouped_linear": "ops.grouped",
@@ -60,16 +60,18 @@ _HOMES = {
     "swizzle_scales": "formats.swizzle",
     "unswizzle_scales": "formats.swizzle",
 }
+_PACKAGES = ("nn", "sim")  # not in __all__, where the first would hide torch.nn
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"estoc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'estoc' has no attribute {name!r}")
-    home = importlib.import_module(f"estoc.{_HOMES[name]}")
-    globals()[name] = value = home if name == "nn" else getattr(home, name)
+    globals()[name] = value = getattr(importlib.import_module(f"estoc.{_HOMES[name]}"), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_HOMES, *_PACKAGES})

@@ -73,6 +73,7 @@ _TORCH_NAMES = {
     "turing": "7.5+PTX",
 }
 
+_ENTRY = r"[^;,\s\"']+"
 _SPELLING = re.compile(r"(?:sm_?|compute_)?(\d+)\.?(\d)([af]?)(\+ptx)?")
 
 
@@ -158,7 +159,8 @@ def triton_version() -> tuple[int, ...]:
 def _read(name: str) -> tuple[int, re.Match[str]]:
     match = _SPELLING.fullmatch(name.strip().lower())
     if not match:
-        raise ArgumentError(f"arch: cannot read {name!r}; write it like sm_90a, 90a, 9.0 or 8.6+PTX")
+        advice = "write it like sm_90a, 90a, 9.0 or 8.6+PTX. `estoc info` lists the GPUs"
+        raise ArgumentError(f"arch: cannot read {name!r}; {advice}")
     sm = int(match[1] + match[2])
     return _RENAMED.get(sm, sm), match
 
@@ -177,7 +179,7 @@ def parse(name: str) -> Target:
 
 
 def _entries(names: str) -> list[str]:
-    entries = re.findall(r"[^;,\s\"']+", names)
+    entries = re.findall(_ENTRY, names)
     if not entries:
         raise ArgumentError("arch: the list is empty")
     return [name for entry in entries for name in _TORCH_NAMES.get(entry.lower(), entry).split(";")]
@@ -201,7 +203,13 @@ def serving(names: str) -> dict[str, tuple[Target, ...]]:
 
 def resolve(name: "str | Target") -> Target:
     """The one build meant by a single name: `sm_90` and `sm_100f` mean sm_90a and sm_100a."""
-    return name.builds()[0] if isinstance(name, Target) else parse_list(name)[0]
+    if isinstance(name, Target):
+        return name.builds()[0]
+    if not isinstance(name, str):
+        raise TypeError(f"arch must be a string such as 'sm_90a' or '8.6', not {name!r}")
+    if len(re.findall(_ENTRY, name)) > 1:
+        raise ArgumentError(f"arch: give one target, not the list {name!r}")
+    return parse_list(name)[0]
 
 
 def for_device(sm: int) -> Target | None:

@@ -42,11 +42,15 @@ def attention(
     from estoc.bench import attention as suites
     from estoc.bench import harness, timing
     from estoc.bench.attention_workload import Workload, rival
-    from estoc.ops import samples
+    from estoc.ops import dtypes, samples
 
-    shape = (batch, queries, heads, head_size, keys, kv_heads or heads, samples.read_dtype("--dtype", dtype))
+    if (element := samples.read_dtype("--dtype", dtype)) not in dtypes.FLOATS:
+        raise ArgumentError(f"--dtype: attention takes f16, bf16 or f32, not {dtype}")
+    shape = (batch, queries, heads, head_size, keys, kv_heads or heads, element)
     options: dict[str, Any] = {"backend": backend, "splits": splits}
     with flags.running_on(arch) as device:
+        rows = queries * heads + 2 * keys * (kv_heads or heads)
+        flags.check_room(batch * (rows * head_size + bias * heads * queries * keys), device)
         work = Workload(*shape, causal or bool(window), window, None, page, bias, backward, device)
         torch.manual_seed(0)
         inputs = work.inputs()

@@ -20,8 +20,8 @@ def bench(
     count: Annotated[int | None, typer.Option(min=1, help="Cases in each suite.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed replays of each rival.")] = 7,
     every_case: Annotated[bool, typer.Option("--details", help="Print each case too.")] = False,
-    json: Annotated[Path | None, typer.Option(help="Write every figure to this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the ratios in this file.")] = None,
+    json: Annotated[Path | None, flags.output_file("Write every figure to this file.")] = None,
+    plot: Annotated[Path | None, flags.output_file("Draw the ratios in this file.")] = None,
 ) -> None:
     """Time estoc beside its peers on seeded shapes, and check every timed output. Needs a GPU."""
     flags.check_output("json", json)

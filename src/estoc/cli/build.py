@@ -58,6 +58,8 @@ def build(
         for a, slash, b in (name.partition("/") for name in _items(dtype))
     ]
     floats = [a for a, b in pairs if a == b and a in dtypes.FLOATS]
+    if precision and torch.float32 not in floats:
+        raise ArgumentError("--precision is for float32 products, so add f32 to --dtype")
     sizes = [] if head_size.strip().lower() == "none" else _numbers("--head-size", head_size)
     groups = _numbers("--group", group)
     layouts = _items(layout)
@@ -89,7 +91,7 @@ def build(
 
 
 def _items(text: str) -> list[str]:
-    return list(dict.fromkeys(re.split(r"[;,\s]+", text.strip())))
+    return list(dict.fromkeys(re.findall(r"[^;,\s]+", text) or [text]))
 
 
 def _numbers(flag: str, text: str) -> list[int]:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from estoc.cli import flags
 
 if TYPE_CHECKING:
@@ -26,7 +24,7 @@ def explain(
     arch: flags.Arch = None,
     backend: flags.Backend = None,
     tile: flags.Tile = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw each SM's work under each decomposition.")] = None,
+    plot: Annotated[Path | None, flags.output_file("Draw each SM's work under each decomposition.")] = None,
 ) -> None:
     """Show which kernel a product gets, its predicted time, and what was passed over. Needs no GPU."""
     options = flags.options(decomposition, splits, "Deterministic", backend, tile)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from estoc.errors import ArgumentError, UnsupportedError
+
+
+def _lower(text: str | None) -> str | None:
+    return text and text.lower()
+
+
+def output_file(help: str) -> Any:
+    """A shell leaves the ~ of --flag=~/name as it is."""
+    return typer.Option(callback=lambda path: path and Path(path).expanduser(), help=help)
+
 
 M = Annotated[int, typer.Option("--m", "-m", min=0, help="Rows of A and of the output.")]
 N = Annotated[int, typer.Option("--n", "-n", min=0, help="Columns of B and of the output.")]
@@ -21,15 +32,12 @@ Dtype = Annotated[
         "mxfp8:e5m2, or one of these after sparse_ for a 2:4 sparse B."
     ),
 ]
-DtypeB = Annotated[str | None, typer.Option("--dtype-b", "--dtype_b", help="Type of B, if it is not A's.")]
-OutDtype = Annotated[
-    str | None,
-    typer.Option("--out-dtype", "--out_dtype", help="Type of C and D: f32, or int32 for integers."),
+DtypeB = Annotated[str | None, typer.Option(help="Type of B, if it is not A's.")]
+OutDtype = Annotated[str | None, typer.Option(help="Type of C and D: f32, or int32 for integers.")]
+Precision = Annotated[
+    str | None, typer.Option(callback=_lower, help="For f32: bf16x9, bf16x6, bf16x3 or tf32.")
 ]
-Precision = Annotated[str | None, typer.Option(help="For f32: bf16x9, bf16x6, bf16x3 or tf32.")]
-FastAccum = Annotated[
-    bool, typer.Option("--fast-accum", "--fast_accum", help="Leave FP8 sums in the tensor cores.")
-]
+FastAccum = Annotated[bool, typer.Option("--fast-accum", help="Leave FP8 sums in the tensor cores.")]
 Layout = Annotated[str, typer.Option(help="A, B and optionally D: T is row-major, N column-major.")]
 Arch = Annotated[
     str | None, typer.Option(help="Target, such as sm_90a. By default this GPU's, or else sm_90a.")
@@ -37,7 +45,10 @@ Arch = Annotated[
 Decomposition = Annotated[str, typer.Option(help="Heuristic, SplitK, StreamK or DataParallel.")]
 Splits = Annotated[int, typer.Option(min=1, help="Parts of K under SplitK. With 1, the cost model chooses.")]
 Backend = Annotated[
-    str | None, typer.Option(help="Kernel family. By default the fastest that the target has.")
+    str | None,
+    typer.Option(
+        callback=_lower, help="hopper, blackwell or portable. By default the fastest that the target has."
+    ),
 ]
 Tile = Annotated[str | None, typer.Option(help="Fix the tile, as in 128x256x64.")]
 
@@ -103,10 +114,30 @@ def running_on(arch: str | None) -> Iterator[str]:
     target = archs.resolve(arch) if arch else archs.for_device(10 * major + minor) or archs.resolve("sm_90a")
     if target.runs_on(10 * major + minor):
         with executor.using("cuda", executor.gpu(torch.cuda.current_device(), target)):
-            yield "cuda"
+            try:
+                yield "cuda"
+            except torch.OutOfMemoryError as error:
+                raise UnsupportedError(
+                    str(error).partition(" GPU ")[0].rstrip("."), "smaller sizes"
+                ) from None
     else:
         with estoc.simulate(target):
             yield "cpu"
+
+
+def check_room(elements: int, device: str) -> None:
+    """Refuse a problem whose float64 reference cannot fit, before any of it is allocated."""
+    import torch
+
+    if device == "cuda":
+        room, place = torch.cuda.mem_get_info()[1], "the GPU"
+    else:
+        room, place = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "this machine"
+    if 8 * elements > room:
+        rule = (
+            f"checking these sizes takes over {elements / 2**27:.3g} GiB, and {place} has {room / 2**30:.3g}"
+        )
+        raise UnsupportedError(rule, "smaller sizes")
 
 
 def check_output(flag: str, path: Path | None, chart: bool = False) -> None:

@@ -13,16 +13,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _cluster_flag(name: str) -> Any:
-    return typer.Option(f"--{name}", f"--{name.replace('_', '-')}", min=1, rich_help_panel="Clusters")
+def _cluster_flag(name: str, help: str) -> Any:
+    return typer.Option(f"--{name}", min=1, help=help)
 
 
 def gemm(
     m: flags.M = 256,
     n: flags.N = 256,
     k: flags.K = 16384,
-    alpha: float = 1.0,
-    beta: float = 0.0,
+    alpha: Annotated[float, typer.Option(help="Scales A @ B.")] = 1.0,
+    beta: Annotated[float, typer.Option(help="Scales C.")] = 0.0,
     iterations: Annotated[int, typer.Option(min=0, help="Rounds of timing; 0 skips it.")] = 10,
     decomposition: flags.Decomposition = "Heuristic",
     splits: flags.Splits = 1,
@@ -36,12 +36,14 @@ def gemm(
     arch: flags.Arch = None,
     backend: flags.Backend = None,
     tile: flags.Tile = None,
-    cluster_m: Annotated[int | None, _cluster_flag("cluster_m")] = None,
-    cluster_n: Annotated[int | None, _cluster_flag("cluster_n")] = None,
-    preferred_cluster_m: Annotated[int | None, _cluster_flag("preferred_cluster_m")] = None,
-    preferred_cluster_n: Annotated[int | None, _cluster_flag("preferred_cluster_n")] = None,
-    fallback_cluster_m: Annotated[int | None, _cluster_flag("fallback_cluster_m")] = None,
-    fallback_cluster_n: Annotated[int | None, _cluster_flag("fallback_cluster_n")] = None,
+    cluster_m: Annotated[int | None, _cluster_flag("cluster_m", "Blocks of a cluster along M.")] = None,
+    cluster_n: Annotated[int | None, _cluster_flag("cluster_n", "Along N.")] = None,
+    preferred_cluster_m: Annotated[
+        int | None, _cluster_flag("preferred_cluster_m", "Used where it fits.")
+    ] = None,
+    preferred_cluster_n: Annotated[int | None, _cluster_flag("preferred_cluster_n", "Along N.")] = None,
+    fallback_cluster_m: Annotated[int | None, _cluster_flag("fallback_cluster_m", "Used where not.")] = None,
+    fallback_cluster_n: Annotated[int | None, _cluster_flag("fallback_cluster_n", "Along N.")] = None,
 ) -> None:
     """Compute D = alpha * A @ B + beta * C, check it exactly, and time it against PyTorch."""
     options = flags.options(decomposition, splits, reduction, backend, tile)
@@ -65,6 +67,7 @@ def gemm(
     types, letters = flags.types(dtype, dtype_b, out_dtype), samples.read_layout(layout)
     options |= {"precision": precision, "fast_accum": fast_accum}
     with flags.running_on(arch) as device:
+        flags.check_room(m * k + n * k + m * n, device)
         print(f"Problem size: {m}x{n}x{k}")
         torch.manual_seed(0)
         # Without promotion, FP8 sums are exact only up to 2^13.

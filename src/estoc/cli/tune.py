@@ -16,9 +16,7 @@ def tune(
     ],
     dtype: flags.Dtype = "bf16",
     dtype_b: flags.DtypeB = None,
-    out_dtype: Annotated[
-        str | None, typer.Option("--out-dtype", "--out_dtype", help="By default linear's.")
-    ] = None,
+    out_dtype: Annotated[str | None, typer.Option(help="By default linear's.")] = None,
     layout: Annotated[str, typer.Option(help="Of A and B. TN is that of linear.")] = "TN",
     bias: Annotated[bool, typer.Option("--bias", help="Tune the product with a bias.")] = False,
     precision: flags.Precision = None,

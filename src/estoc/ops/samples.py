@@ -85,6 +85,9 @@ def read_types(names: tuple[str, str], a: str | Type | None, b: str | Type | Non
     first = None if a is None else read_type(names[0], a)
     second = read_type(names[1], b) if b is not None else first or torch.bfloat16
     first = first or second
+    dtypes.check_for_kernels(
+        [each for each in (first, second) if isinstance(each, torch.dtype)], torch.float32
+    )
     return first.dense if isinstance(first, SparseType) and None in (a, b) else first, second
 
 
@@ -96,7 +99,7 @@ def default_result(a: Type, b: Type) -> torch.dtype:
 
 def read_layout(letters: str) -> str:
     """One letter each for A, B and the output, which may be left out. T is row-major and N column-major."""
-    if not re.fullmatch("[TN]{2,3}", spelled := letters.strip().upper()):
+    if not re.fullmatch("[TN]{2,3}", spelled := str(letters).strip().upper()):
         raise ArgumentError(
             f"layout is 2 or 3 letters, T for row-major and N for column-major, not {letters!r}"
         )
@@ -172,6 +175,8 @@ def layer(
 ) -> list[Any]:
     """x, the weight and, if a third type is given, the output. The letters are A's, B's and its."""
     m, n, k = shape
+    if max(m, n, k, m * k, n * k, m * n) >= 2**60:  # PyTorch counts a tensor's bytes in an int64
+        raise ArgumentError(f"a product of {m}x{n}x{k} is too large for PyTorch's tensors")
     sides = ((m, k, layout[0]), (n, k, "TN"[layout[1] == "T"]), (m, n, layout[2:]))
     return [make(*side, type, device) for side, type in zip(sides, types, strict=False)]
 
