@@ -21,7 +21,9 @@ arguments = parser.parse_args()
 
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 text = (
-    arguments.text.read_text() if arguments.text else " ".join((topics["objects"] + topics["naming"]).split())
+    arguments.text.read_text("utf-8-sig")
+    if arguments.text
+    else " ".join((topics["objects"] + topics["naming"]).split())
 )
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=arguments.tokens).input_ids.to(

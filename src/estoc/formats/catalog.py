@@ -69,7 +69,9 @@ _BY_NAMES: dict[tuple[str, str | None], Format] = {
 }
 
 
-def find(name: str, element: str | None = None) -> Format:
+def find(name: str | Format, element: str | None = None) -> Format:
+    if isinstance(name, Format):  # another tensor's
+        return find(name.name, element or name.element.name)
     if isinstance(name, str) and isinstance(element, str | None) and (name, element) in _BY_NAMES:
         return _BY_NAMES[name, element]
     named = [each for each in FORMATS if each.name == name]

@@ -13,6 +13,12 @@ from estoc.errors import CheckpointError
 
 _INDEX = ".safetensors.index.json"
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
+# What people most often hold in place of a safetensors file, by how it starts.
+_IMPOSTORS = {
+    b"version https://git-lfs": "only a Git LFS pointer; `git lfs pull` fetches the file",
+    b"PK\x03\x04": "a zip archive, as torch.save writes, and estoc does not open pickled files",
+    b"GGUF": "a GGUF file, and estoc opens only safetensors",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ def read_shards(path: Path) -> list[Shard]:
     """`path` is a file, an index or a folder."""
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
-    indexes = sorted(path.glob(f"*{_INDEX}")) if path.is_dir() else [path] * path.name.endswith(_INDEX)
+    indexes = _named(path, _INDEX) if path.is_dir() else [path] * path.name.endswith(_INDEX)
     if len(indexes) > 1:
         raise CheckpointError(f"{path} has several indexes; pass one of {[each.name for each in indexes]}")
     if not indexes:
@@ -46,8 +52,8 @@ def read_configs(path: Path) -> list[dict[str, Any]]:
     """The configuration files that describe `path`. Those beside a stray file describe something else."""
     folder = path if path.is_dir() else path.parent
     if path.is_file() and not path.name.endswith(_INDEX):
-        listed = {home for index in folder.glob(f"*{_INDEX}") for home in _weight_map(index).values()}
-        if path.name not in listed and list(folder.glob("*.safetensors")) != [folder / path.name]:
+        listed = {home for index in _named(folder, _INDEX) for home in _weight_map(index).values()}
+        if path.name not in listed and _named(folder, ".safetensors") != [folder / path.name]:
             return []
     files = (folder / name for name in ("config.json", "hf_quant_config.json"))
     return [parse_json(file.read_bytes(), file) for file in files if file.is_file()]
@@ -63,6 +69,11 @@ def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     return parsed
 
 
+def _named(folder: Path, ending: str) -> list[Path]:
+    """Without the ._ twin that macOS leaves beside each file in archives and on shared disks."""
+    return sorted(file for file in folder.glob(f"*{ending}") if not file.name.startswith("._"))
+
+
 def _weight_map(index: Path) -> dict[str, str]:
     homes = parse_json(index.read_bytes(), index).get("weight_map")
     if not isinstance(homes, dict) or not homes:
@@ -74,7 +85,7 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def _unindexed(folder: Path) -> list[Path]:
-    files = sorted(folder.glob("*.safetensors"))
+    files = _named(folder, ".safetensors")
     if not files:
         raise CheckpointError(f"{folder} has no .safetensors file, and estoc does not open pickled ones")
     for file in files:
@@ -90,7 +101,14 @@ def _read_shard(path: Path) -> Shard:
         with safe_open(path, "pt") as file:
             return Shard(path, file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()})
     except SafetensorError as error:
-        raise CheckpointError(_truncation(path) or f"{path} is no valid safetensors file: {error}") from None
+        cause = _impostor(path) or _truncation(path)
+        raise CheckpointError(cause or f"{path} is no valid safetensors file: {error}") from None
+
+
+def _impostor(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return next((f"{path} is {what}" for mark, what in _IMPOSTORS.items() if start.startswith(mark)), None)
 
 
 def _truncation(path: Path) -> str | None:

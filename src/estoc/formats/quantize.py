@@ -15,7 +15,7 @@ from estoc.formats.quantized import Quantized, as_rows, spread
 _SMALLEST_E4M3 = 2.0**-9
 
 
-def quantize(tensor: Tensor, format: str, *, element: str | None = None) -> Quantized:
+def quantize(tensor: Tensor, format: str | Format, *, element: str | None = None) -> Quantized:
     """`tensor` in `format`, scaled along its last axis. `element` picks "e5m2" for FP8 or "e3m2" for FP6.
 
     A NaN or an infinity makes NaN of every scale that it has a part in.
@@ -25,6 +25,8 @@ def quantize(tensor: Tensor, format: str, *, element: str | None = None) -> Quan
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ArgumentError(f"tensor must be float16, bfloat16 or float32, not {tensor.dtype}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ArgumentError("tensor must be dense, not sparse or nested")
     if tensor.dim() < 2:
         raise ArgumentError(f"tensor must have at least 2 dimensions, but has shape {tuple(tensor.shape)}")
     if traced.is_traced(tensor):

@@ -25,7 +25,7 @@ class Quantized:
 
     @staticmethod
     def from_parts(
-        format: str,
+        format: str | Format,
         shape: Sequence[int],
         data: Tensor,
         scales: Tensor,

@@ -27,6 +27,9 @@ def save_quantized(tensors: Mapping[str, Stored], path: str | os.PathLike[str]) 
     """Write one safetensors file, which `load_quantized` opens. It appears whole or not at all."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a dict from names to tensors, not {type(tensors).__name__}")
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the file, as in {path / 'model.safetensors'}")
     stored: dict[str, Tensor] = {}
     sections: dict[str, dict[str, Any]] = {"quantized": {}}
     for name, value in tensors.items():
@@ -53,7 +56,7 @@ def save_quantized(tensors: Mapping[str, Stored], path: str | os.PathLike[str]) 
         stored[key] = tensor.clone() if address in seen else tensor
         seen.add(address)
     header = json.dumps({"version": 2 if "sparse" in sections else 1, **sections}, sort_keys=True)
-    draft = Path(path).with_name(f".{uuid.uuid4().hex}.part")
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
     if not draft.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {draft.parent}")
     try:

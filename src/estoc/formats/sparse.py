@@ -128,6 +128,8 @@ class Sparse:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The dense values, times their scales if there are any, as `dtype`."""
+        if not isinstance(dtype, torch.dtype):
+            raise ArgumentError(f"dtype must be a torch.dtype, such as torch.float32, not {dtype!r}")
         dense = self.to_dense()
         return dense.to(dtype) if isinstance(dense, Tensor) else dense.dequantize(dtype)
 

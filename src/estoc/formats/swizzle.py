@@ -31,6 +31,8 @@ def unswizzle_scales(scales: Tensor, rows: int, cols: int) -> Tensor:
 
 
 def _checked_shape(scales: Tensor) -> torch.Size:
+    if not isinstance(scales, Tensor):
+        raise TypeError(f"scales must be a torch.Tensor, not {type(scales).__name__}")
     if scales.dim() < 2 or scales.element_size() != 1:
         found = f"{scales.dtype} {tuple(scales.shape)}"
         raise ArgumentError(f"scales must be one byte each and have at least 2 dimensions, not {found}")

@@ -49,6 +49,9 @@ def load_model(
     With `strict` off, tensors that have no place in the model are ignored, and so are missing ones that the
     model has values for.
     """
+    conversion.check_model(model)
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise TypeError(f"source must be a path or a dict of tensors, not {type(source).__name__}")
     layers.checked(options)
     layers.read_activations(activations)
     state = _gathered(source if isinstance(source, Mapping) else _read(Path(source).expanduser()))
@@ -56,13 +59,25 @@ def load_model(
     known = {name for group in groups for name in group}
     unexpected = [name for name in state if name not in known and name.rpartition(".")[2] not in _UNUSED]
     if strict and unexpected:
-        raise CheckpointError(f"{unexpected[0]}: the model has no place for it ({len(unexpected)} in all)")
+        hint = _prefix_hint(unexpected, known - state.keys())
+        raise CheckpointError(
+            f"{unexpected[0]}: the model has no place for it ({len(unexpected)} in all){hint}"
+        )
     # Everything is checked before anything is changed.
     found = [(group, _find(model, group, state, strict)) for group in groups]
     for group, value in found:
         if value is not None:
             _assign(model, group, value.to(device), activations, options)
     return conversion.convert(model.to(device), **options)
+
+
+def _prefix_hint(unexpected: list[str], missing: set[str]) -> str:
+    """A head, torch.compile or DistributedDataParallel puts one more name before all of a model's."""
+    tails = {name.partition(".")[2]: name for name in missing}
+    for name in unexpected:
+        if own := tails.get(name) or (tail if (tail := name.partition(".")[2]) in missing else None):
+            return f". The model calls {name} {own}; pass a dict with the keys renamed"
+    return ""
 
 
 def _read(path: Path) -> Mapping[str, Any]:

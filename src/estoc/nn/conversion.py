@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from estoc.errors import ArgumentError, UnsupportedError
+from estoc.formats import catalog
 from estoc.formats.sparse import Sparse, sparsify
 from estoc.nn import layers
 from estoc.nn.layers import Linear, PackedLinear, TransposedLinear
 from estoc.nn.weight import PackedWeight
-from estoc.ops import products, samples
+from estoc.ops import dtypes, products, samples
 from estoc.ops.packed import Packed, Share
 
 Model = TypeVar("Model", bound=Module)
@@ -32,6 +33,11 @@ def is_dense_layer(module: Module) -> bool:
     return known and "weight" in module._parameters and "forward" not in vars(module)
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
 def convert(
     model: Model,
     weights: str | None = None,
@@ -46,8 +52,9 @@ def convert(
     `weights` is a quantised format, "sparse", or a format after "sparse_"; None leaves them as they are.
     A weight that is tied to something that is not converted, such as an embedding, stays dense.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
+    if not (filter is None or callable(filter)):
+        raise TypeError(f"filter must be a function of a layer's name and the layer, not {filter!r}")
     pack = _packer(weights, activations, prune)
     layers.checked(options)
     chosen = {
@@ -81,9 +88,9 @@ def _packer(weights: str | None, activations: str | None, prune: bool) -> Callab
     kind: Any = weights if weights in (None, "sparse") else samples.read_type("weights", str(weights))
     dense = kind.dense if isinstance(kind, samples.SparseType) else kind
     if isinstance(dense, torch.dtype):
-        raise ArgumentError(
-            f"weights is a quantised format, 'sparse' or None; model.to({dense}) changes the type"
-        )
+        formats = ", ".join(dict.fromkeys(each.name for each in catalog.FORMATS))
+        cast = f"; model.to({dense}) changes the type" * (dense in dtypes.FLOATS)
+        raise ArgumentError(f"weights is None, 'sparse' or a format ({formats}), not {weights!r}{cast}")
     is_sparse = kind == "sparse" or dense is not kind
     if (prune and not is_sparse) or (activations and kind in (None, "sparse")):
         raise ArgumentError(

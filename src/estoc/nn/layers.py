@@ -101,9 +101,13 @@ class PackedLinear(torch.nn.Module, _Activated):
         **options: Any,
     ) -> None:
         super().__init__()
+        if not isinstance(weight, PackedWeight):
+            weight = PackedWeight(weight)
+        if not isinstance(bias, Tensor | None):
+            raise TypeError(f"bias must be a torch.Tensor or None, not {type(bias).__name__}")
         plain = bias is None or isinstance(bias, torch.nn.Parameter)
         self.register_parameter("bias", bias if plain else torch.nn.Parameter(bias))  # type: ignore[arg-type]
-        self.take(weight if isinstance(weight, PackedWeight) else PackedWeight(weight), activations, options)
+        self.take(weight, activations, options)
         self.end_with(activation, interleaved, self.out_features)
 
     def take(self, weight: PackedWeight, activations: str | None, options: dict[str, Any]) -> None:

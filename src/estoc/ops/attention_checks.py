@@ -63,7 +63,8 @@ def _check_settings(settings: Settings) -> None:
     )
     require(0 <= settings.dropout <= 1, f"dropout must be from 0 to 1, not {settings.dropout}")
     require(
-        settings.out_dtype in (None, *_FLOATS), f"out_dtype must be a float type, not {settings.out_dtype}"
+        settings.out_dtype in (None, *_FLOATS),
+        f"out_dtype must be a float type, such as torch.float32, not {settings.out_dtype!r}",
     )
     known = settings.backend in (None, "hopper", "blackwell", "portable")
     require(known, f"backend must be 'hopper', 'blackwell' or 'portable', not {settings.backend!r}")

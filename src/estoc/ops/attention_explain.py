@@ -15,14 +15,14 @@ from estoc.ops import attention, attention_call, attention_checks
 FUNCTIONS = (attention.attention, attention.scaled_dot_product_attention)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Explanation:
     problem: Problem
     machine: Machine
     forward: builder.Forward
     backward: builder.Backward | UnsupportedError
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         machine = self.machine
         lines = [
             f"{self.problem} on {machine.name} ({machine.target}, {machine.sms} SMs)",

@@ -20,7 +20,7 @@ _RUNNERS_UP = 5
 _BY_PYTORCH = "PyTorch computes this: estoc's kernels need a GPU of sm_80 or later. Pass arch= to see theirs."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Explanation:
     problem: Problem
     machine: Machine
@@ -49,7 +49,7 @@ class Explanation:
     def choice(self) -> builder.Choice:
         return self.choices[0]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         machine, best = self.machine, self.choice
         lines = [
             f"{self.problem} on {machine.name} ({machine.target}, {machine.sms} SMs)",

@@ -1,7 +1,9 @@
 """`estoc.build`: one compiled kernel, made without a GPU or any data."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -82,10 +84,14 @@ def build(
     types = samples.read_types(("a", "b"), a, b)
     dtype = samples.read_dtype("out", out or samples.default_result(*types))
     least = max(getattr(each, "itemsize", 1) for each in types)
-    if alignment < least or alignment & (alignment - 1):
-        raise ArgumentError(f"alignment is in bytes, a power of two from {least}, not {alignment}")
-    if len(shape) != 3 or min(shape) < 1:
-        raise ArgumentError(f"shape must be M, N and K, each at least 1, not {shape}")
+    if type(alignment) is not int or alignment < least or alignment & (alignment - 1):
+        raise ArgumentError(f"alignment is in bytes, a power of two from {least}, not {alignment!r}")
+    if not (
+        isinstance(shape, Sequence)
+        and len(shape) == 3
+        and all(isinstance(n, Integral) and n > 0 for n in shape)
+    ):
+        raise ArgumentError(f"shape must be M, N and K, each at least 1, not {shape!r}")
     layout = samples.read_layout(layout)
     make = functools.partial(samples.operand, offset_bytes=alignment % ALIGNMENT)
     *operands, result = samples.layer(shape, layout, (*types, dtype), "meta", make)

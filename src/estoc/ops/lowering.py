@@ -65,6 +65,8 @@ def check(
         raise ArgumentError(f"{second} is {type_name(b)}, but {first} is {type_name(a)}")
 
     dtype = out_dtype or (allowed[0] if out is None else out.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise ArgumentError(f"out_dtype must be a torch.dtype, such as torch.float32, not {dtype!r}")
     if dtype not in allowed:
         name, operands = "out_dtype" if out_dtype else "out", dict.fromkeys(map(type_name, (a, b)))
         raise ArgumentError(f"{name} is {dtype!r}, which a product of {' and '.join(operands)} cannot give")

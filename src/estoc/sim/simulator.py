@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,8 @@ class Simulator:
         self, target: arch.Target, *, sms: int | None = None, resident: int | None = None, seed: int = 0
     ) -> None:
         for name, count in (("sms", sms), ("resident", resident)):
-            if count is not None and count < 1:
-                raise ArgumentError(f"{name}: must be at least 1, not {count}")
+            if count is not None and not (isinstance(count, Integral) and count >= 1):
+                raise ArgumentError(f"{name}: must be at least 1, and an integer, not {count!r}")
         typical = arch.Machine.typical(target)
         self.machine = dataclasses.replace(typical, name=f"simulated {typical.name}", sms=sms or typical.sms)
         self.resident = resident or self.machine.sms
