@@ -1,26 +1,44 @@
-"""Ragged products for compute-sanitizer, with every tensor in an allocation of exactly its own size.
+"""Run every family of kernels under compute-sanitizer's memcheck, on an H100.
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no python tools/memcheck.py
+    python tools/memcheck.py [the path of compute-sanitizer]
 
-API errors are left out because cuda-bindings probes the driver for entry points that it may lack.
+The calls are those of tests/stress/examples.py. Their kernels are first compiled in parallel, outside the
+sanitizer. Inside, every tensor has an allocation of exactly its own size.
 """
 
-import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
 
 import torch
 
-import estoc
+from estoc.ops import rehearsal
+from estoc.runtime import executor
 
-SHAPES = ((1, 1, 1), (131, 77, 203), (70, 1002, 1001), (200, 328, 1352))
-HOPPER = (
-    {"tile": (128, 96, 64), "cluster": (2, 2), "swap": False},
-    {"tile": (64, 64, 128), "cluster": (1, 1)},
-)
-KERNELS = (*HOPPER, {"backend": "portable", "tile": (64, 64, 64)})
-SPLITS = ({"decomposition": "data_parallel"}, {"decomposition": "stream_k"}, {"splits": 4})
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from stress.examples import EXAMPLES, Maker
 
-for (m, n, k), kernel, split in itertools.product(SHAPES, KERNELS, SPLITS):
-    x, weight, bias = (torch.randint(-2, 3, size).half() for size in ((k, m), (n, k), (n,)))
-    result = estoc.linear(x.cuda().T, weight.cuda(), bias.cuda(), **kernel, **split).cpu()
-    assert torch.equal(result, (x.T.float() @ weight.T.float() + bias).half())
-print("every product was exact")
+INSIDE = "--inside"
+
+
+def launch_all() -> None:
+    for name, example in EXAMPLES.items():
+        print(name, flush=True)
+        example(Maker("cuda"))()
+        torch.cuda.synchronize()
+
+
+def sanitize(program: str = "compute-sanitizer") -> int:
+    calls = [example(Maker("meta")) for example in EXAMPLES.values()]
+    rehearsal.compile_all(rehearsal.launches_of(calls, executor.for_device(torch.device("cuda")).machine))
+    # API errors are left out because cuda-bindings probes the driver for entry points that it may lack.
+    flags = ["--report-api-errors", "no", "--error-exitcode", "1", "--padding", "256", "--print-limit", "10"]
+    uncached = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return subprocess.run([program, *flags, sys.executable, __file__, INSIDE], env=uncached).returncode
+
+
+if __name__ == "__main__":
+    with mock.patch("estoc.fmha.plan._build_for_other_lengths"):
+        sys.exit(launch_all() if INSIDE in sys.argv else sanitize(*sys.argv[1:]))

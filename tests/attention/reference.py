@@ -34,9 +34,12 @@ def dropout_factors(shape, dropout, seed):
 
 def attention(
     q, k, v, *, causal=False, window=None, align="bottom_right", bias=None, mask=None, scale=None,
-    softcap=None, sinks=None, dropout=0.0, seed=None, **indices,
+    softcap=None, sinks=None, dropout=0.0, seed=None, trace=None, **indices,
 ):  # fmt: skip
-    """Plain PyTorch in the inputs' own type. Returns the output and the log-sum-exp."""
+    """Plain PyTorch in the inputs' own type. Returns the output and the log-sum-exp.
+
+    A list as `trace` is given each sequence's queries and keys, and its weights before and after dropout.
+    """
     if indices.get("page_table") is not None:
         k, v = (each[indices["page_table"].long().clamp(0, len(each) - 1)].flatten(1, 2) for each in (k, v))
     shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
@@ -63,9 +66,10 @@ def attention(
         empty = (scores == -math.inf).all(2, keepdim=True)
         scores = scores.masked_fill(empty, 0)
         weights = scores.softmax(2).masked_fill(empty, 0)[..., :-1]
-        if dropout:
-            weights = weights * factors[entry, :, down, across]
-        out[entry, down] = torch.einsum("hij,jhd->ihd", weights, v[k_entry, across])
+        kept = weights * factors[entry, :, down, across] if dropout else weights
+        if trace is not None:
+            trace.append(((entry, down), (k_entry, across), weights.detach(), kept.detach()))
+        out[entry, down] = torch.einsum("hij,jhd->ihd", kept, v[k_entry, across])
         lse[entry, :, down] = scores.logsumexp(2).masked_fill(empty[..., 0], -math.inf)
     return out, lse
 
