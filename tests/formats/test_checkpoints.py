@@ -265,7 +265,7 @@ def test_damaged_and_pickled_files(tmp_path):
     torch.save({}, tmp_path / "model.bin")
     with pytest.raises(CheckpointError, match="pickled"):
         estoc.load_quantized(tmp_path)
-    with pytest.raises(CheckpointError, match="as torch.save writes"):
+    with pytest.raises(CheckpointError, match="a zip archive"):
         estoc.load_quantized(tmp_path / "model.bin")
     with pytest.raises(FileNotFoundError):
         estoc.load_quantized(tmp_path / "absent")
