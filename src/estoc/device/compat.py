@@ -1,5 +1,7 @@
 """Calls that were renamed or added between Triton 3.6 and 3.9."""
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
@@ -11,6 +13,13 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )
+
+
+@gluon.constexpr_function
+def size_in_bytes(shape: list[int], dtype: gl.dtype) -> int:
+    """Triton 3.8 reinterprets a buffer only as one of the same size."""
+    return math.prod(shape) * dtype.primitive_bitwidth // 8
+
 
 if hasattr(gl, "inline_asm"):
 
@@ -27,5 +36,6 @@ else:
     @gluon.jit
     def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
         """Inline PTX cannot take a buffer yet. The compiler step turns this invalidation into a move."""
-        mbarrier.invalidate(reinterpret(buffer, gl.int64, [1], mbarrier.MBarrierLayout()))
+        words: gl.constexpr = size_in_bytes(buffer.shape, buffer.dtype) // 8
+        mbarrier.invalidate(reinterpret(buffer, gl.int64, [words, 1], mbarrier.MBarrierLayout()).index(0))
         return gl.inline_asm_elementwise("mov.u32 $0, invalidated;", "=r", (), gl.int32, False, 1)

@@ -61,8 +61,10 @@ def argument(config: Config, problem: Problem, a: Feed, b: Feed) -> Gather:
     wanted = max(8, triton.next_power_of_2(config.tile[1]) // 8, epilogues.least_cols(problem))
     width = min(wanted, geometry.chunk_cols(config, problem))
     size = 4 * geometry.rows(config) * width
-    in_a = config.stages * _tile_bytes(a) // size
-    in_b = config.stages * _tile_bytes(b) // size // geometry.sharers(config)
+    sharers = geometry.sharers(config)
+    # Triton 3.8 can view a ring as strips only if it is a whole number of them.
+    rings = (config.stages * sharers * _tile_bytes(a), config.stages * _tile_bytes(b))
+    in_a, in_b = (0 if ring % size else ring // size // sharers for ring in rings)
     return Gather(max(in_a, in_b) if _suits(config) else 0, width, in_a >= in_b)
 
 
@@ -117,12 +119,9 @@ def finish(
             owner, slot = gl.where(last, 0, owner + 1), gl.where(last, slot + parts, slot)
 
     dtype: gl.constexpr = chunks[0].dtype
-    slots = compat.reinterpret(
-        ring.a[0] if gather.in_a else ring.b[0],
-        dtype,
-        [mainloop.sharers * gather.slots, mainloop.rows, gather.cols],
-        tiles.swizzled(shape, dtype),
-    )
+    idle = ring.a[0] if gather.in_a else ring.b[0]
+    count: gl.constexpr = compat.size_in_bytes(idle.shape, idle.dtype) // size
+    slots = compat.reinterpret(idle, dtype, [count, mainloop.rows, gather.cols], tiles.swizzled(shape, dtype))
     layout: gl.constexpr = tiles.coalesced(shape, fast_axis, 4 if fast_axis else 2, 4)
     rows, cols = tiles.indices(mainloop.rows, gather.cols, layout)
     mbarrier.wait(inbox.barriers.index(1), 0)
