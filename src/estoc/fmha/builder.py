@@ -126,8 +126,11 @@ def objections(problem: Problem, machine: Machine, backward: bool) -> dict[str, 
 
 def _pick(problem: Problem, machine: Machine, backward: bool) -> Any:
     rows = problem.q.shape[0] * problem.queries * problem.heads
-    if max(problem.queries, problem.keys) > MAX_LENGTH or rows > _MOST_ROWS:
-        rule = f"lengths must be at most {MAX_LENGTH}, and batch x heads x queries at most {_MOST_ROWS}"
+    packed = problem.sequences if problem.q_starts or problem.packed_keys else 0
+    longest = max(problem.queries, problem.keys, packed, problem.k.shape[3], problem.v.shape[3])
+    if longest > MAX_LENGTH or rows > _MOST_ROWS:
+        rule = f"lengths, head sizes and the number of packed sequences must be at most {MAX_LENGTH}"
+        rule += f", and batch x heads x queries at most {_MOST_ROWS}"
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same attention in pieces")
     found, wanted = objections(problem, machine, backward), problem.settings.backend
     if backward and wanted == blackwell.NAME:

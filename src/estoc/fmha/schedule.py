@@ -18,10 +18,13 @@ import triton.language as tl
 from estoc.arch import Machine
 from estoc.device import ptx
 from estoc.device.divide import Divisor, divide_with_rest, divisor
+from estoc.errors import UnsupportedError
 from estoc.fmha import extents, sequences
 from estoc.fmha.problem import Problem
 from estoc.fmha.sequences import Sequence, Sequences
 from estoc.runtime.launch import Int
+
+_MOST_TICKETS = 2**31 - 2**16  # each persistent block draws one past the last
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,9 @@ class Work(NamedTuple):
 
 def argument(grid: Grid, machine: Machine) -> Schedule:
     problem, l2_bytes = grid.problem, machine.l2_bytes
+    if grid.tickets > _MOST_TICKETS:
+        rule = f"tiles times splits must be at most {_MOST_TICKETS}, and {problem} has {grid.tickets}"
+        raise UnsupportedError(rule, "the same attention in pieces, or with fewer splits")
     queries, keys = problem.typical_lengths
     line = (problem.k.shape[3] + problem.v.shape[3]) * problem.k.dtype.itemsize
     if grid.over_keys:  # these stream q, its gradient's float32 sums, and the output's gradient

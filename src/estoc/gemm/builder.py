@@ -13,6 +13,7 @@ from estoc.gemm import families, partition, routing, slabs
 from estoc.gemm.blackwell import mainloops as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
+from estoc.gemm.mapped import MOST_RAGGED
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.partition import Grid, Partition
 from estoc.gemm.portable import backend as portable
@@ -75,12 +76,7 @@ def rank(choice: Choice) -> tuple[bool, float]:
 
 
 def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator[Choice]:
-    if (
-        max(problem.m, problem.n, problem.k) > MAX_EXTENT
-        or Grid.over(problem, (64, 16, 1)).tiles > MAX_EXTENT
-    ):
-        rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
-        raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
+    _check_sizes(problem)
     _check_integer_sums(problem)
     refusals = []
     for precision in (None,) if problem.groups else default.precisions(problem, machine, options):
@@ -90,6 +86,17 @@ def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator
         except UnsupportedError as error:
             refusals.append(error)
     raise refusals[0]
+
+
+def _check_sizes(problem: Problem) -> None:
+    sides, rule = (problem.m, problem.n, problem.k), None
+    if max(*sides, Grid.over(problem, (64, 16, 1)).tiles) > MAX_EXTENT:
+        rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
+    # TMA ends a group only within so many rows, and the loop that clears spare rows steps past the last.
+    if problem.groups and max(sides[problem.groups.axis], problem.batches) > MOST_RAGGED:
+        rule = f"a grouped product has at most {MOST_RAGGED} rows, and as many experts"
+    if rule:
+        raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
 
 
 def _check_integer_sums(problem: Problem) -> None:

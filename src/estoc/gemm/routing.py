@@ -5,7 +5,6 @@ import statistics
 from dataclasses import replace
 
 from estoc.arch import Machine
-from estoc.gemm import mapped
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.partition import Deferred, Grid
 from estoc.gemm.problem import Matrix, Problem
@@ -15,13 +14,11 @@ _QUANTILES = (-1.15, -0.32, 0.32, 1.15)  # of a normal distribution, in the midd
 
 
 def refusal(name: str, problem: Problem) -> str | None:
-    if not problem.groups or name == "portable":
+    if not problem.groups:
         return None
     if name == "blackwell":
         return "the blackwell kernels do not take groups"
-    if (problem.m, problem.n, problem.k)[problem.groups.axis] > mapped.MOST_RAGGED:
-        return "TMA ends a group only within 2^30 rows"
-    if problem.groups.axis == 2 and (problem.a.fast_axis or problem.b.fast_axis):
+    if name == "hopper" and problem.groups.axis == 2 and (problem.a.fast_axis or problem.b.fast_axis):
         return "TMA ends a group only along an operand's slow axis"
     return None
 

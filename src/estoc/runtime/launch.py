@@ -13,6 +13,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from estoc.arch import Target
+from estoc.errors import UnsupportedError
+
+
+def _check_size(size: int, most: int, what: str) -> None:
+    """The last defence. The builders refuse the common causes, in the caller's own terms."""
+    if size > most:
+        raise UnsupportedError(f"the call needs {size} {what}, but at most {most} fit", "the same in pieces")
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,8 @@ class Int:
     bits: int = 32
 
     def __post_init__(self) -> None:
-        if self.value % self.multiple or not -(1 << self.bits - 1) <= self.value < 1 << self.bits - 1:
+        _check_size(self.value, (1 << self.bits - 1) - 1, "tiles, rows or elements in one index")
+        if self.value % self.multiple or self.value < -(1 << self.bits - 1):
             raise OverflowError(f"{self.value} is not an int{self.bits} multiple of {self.multiple}")
 
 
@@ -54,6 +62,10 @@ class TensorMap:
     lines: int = 0  # if not zero, a load takes only the block's first so many
     tf32: bool = False  # round float32 to nearest on the way in; the tensor cores would truncate it
     woven: bool = False  # a block's lines run over all of the first three axes, the last two of them whole
+
+    def __post_init__(self) -> None:
+        _check_size(max(self.shape), 2**31 - 1, "elements along one axis of a TMA map")
+        _check_size(max(self.strides) * self.dtype.itemsize, 2**40 - 16, "bytes in one stride of a TMA map")
 
     @property
     def cluster_block(self) -> tuple[int, ...]:
@@ -85,6 +97,9 @@ class Launch:
     dependent: bool = False  # may start before the previous kernel ends, so it must wait for that itself
     cluster: int = 1  # with more, each of the `blocks` programs is a cluster of this many
     team: int = 1  # the same, but Gluon does not know, so one binary serves every size
+
+    def __post_init__(self) -> None:
+        _check_size(self.blocks * self.cluster * self.team, 2**31 - 1, "blocks in one launch")
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -22,9 +22,9 @@ def _prefetch(
     batch, rows = sequences.locate_keys(all, work.sequence, keys, True)
     valid = keys < tl.minimum(work.sequence.keys, end * inputs.tile_n)
     line: tl.constexpr = 1024 // inputs.k.base.dtype.element_ty.primitive_bitwidth  # of the cache
-    for dim in tl.static_range(0, inputs.k.size, line):
+    for dim in tl.static_range(0, min(inputs.k.size, inputs.k_width), line):
         ptx.prefetch(views.lines(inputs.k, batch, rows, head, valid).starts + dim, valid)
-    for dim in tl.static_range(0, inputs.v.size, line):
+    for dim in tl.static_range(0, min(inputs.v.size, inputs.v_width), line):
         ptx.prefetch(views.lines(inputs.v, batch, rows, head, valid).starts + dim, valid)
 
 

@@ -32,6 +32,8 @@ def obstacle(config: Config, problem: Problem) -> str | None:
         return f"TMA needs a weight that is contiguous in K, with a multiple of {RUN} rows in each half"
     if not all(map(_is_stacked, (weight, weight.encoding.scales if weight.encoding else weight))):
         return "TMA needs each expert's rows to follow the last one's"
+    if problem.copies(weight)[1] * weight.shape[0] >= 1 << 30:
+        return "a woven weight's rows are counted twice over in int32, so all experts have under 2^30"
     if axis and min(geometry.widths(config.tile[1])) < 2 * RUN * config.cluster[0]:
         return f"each block of a cluster must fetch at least {2 * RUN} rows of the weight"
     return None
