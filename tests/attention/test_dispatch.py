@@ -115,6 +115,15 @@ def test_one_long_sequence_fills_the_machine(mask, keys):
     assert report.forward.grid.splits * 2 > 0.9 * report.machine.sms  # it has two key heads
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "split"), [(16, 256, 0), (16, 8192, 0), (12, 1024, 0), (4, 1024, 1)]
+)
+def test_decoding_is_split_only_if_its_blocks_cannot_draw_the_bandwidth(batch, keys, split):
+    given = arguments(torch.bfloat16, 128, "none", 1, keys)
+    given = {name: each.new_empty(4 * batch, *each.shape[1:]) for name, each in given.items()}
+    assert bool(estoc.explain(estoc.attention, **given, arch="sm_90a").forward.grid.split_items) == split
+
+
 def test_broadcast_float32_keys_are_not_copied():
     given = arguments(torch.float32, 64, "none")
     given["k"] = given["k"][:, :, :1].expand_as(given["k"])

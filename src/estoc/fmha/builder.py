@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from estoc.arch import Machine
+from estoc.device.divide import divisor
 from estoc.errors import UnsupportedError
 from estoc.fmha import extents, output, schedule, scores, sequences, thirds
 from estoc.fmha.blackwell import backend as blackwell
@@ -26,6 +27,10 @@ _MOST_ROWS = 1 << 30
 _SHARE_OF_BANDWIDTH = 0.88
 _TICKET_US = 2.0  # to start on a ticket, and to store its result
 _MERGE_US = 3.0
+_MERGE_ROW_US = 0.9  # of an SM, for each row of a few queries
+_STEP_US = 0.4  # that a block with few queries spends on a step, beside reading
+_MOST_SHARES = 2.7  # of the bandwidth, as multiples of an SM's, that one block can draw
+_UNCLAIMED = 0.15  # of the bandwidth that empty slots leave, the share that other blocks fail to take up
 _UNEVEN_US = 200.0  # the longest ticket, where lengths that the host cannot see may differ widely
 
 
@@ -59,8 +64,9 @@ class Forward:
         # Few rows come in many splits, and many rows in few.
         height, depth = (1, 64) if config.tile_m <= 16 else (8, 4)
         scoring = scores.argument(problem)._replace(bias=False)
-        args = (result, scoring, sequences.argument(problem), schedule.argument(grid, machine), height, depth)
-        blocks = grid.split_items * config.tile_m // height
+        strips = -(-min(config.tile_m, problem.queries * config.pack) // height)
+        shared = (result, scoring, sequences.argument(problem), schedule.argument(grid, machine))
+        args, blocks = (*shared, divisor(strips), height, depth), grid.split_items * strips
         merge = Launch(
             output.attention_merge, args, machine.target, blocks, dependent=machine.target.has("pdl")
         )
@@ -178,20 +184,34 @@ def _split(config: Config, grid: Grid, machine: Machine) -> Forward:
     flops = 2 * config.tile_m * config.tile_n * columns * (6 if size == 4 else 1)
     step = flops / (1e6 * chip.tflops * config.share)
     bandwidth = 1e3 * chip.gbytes_per_s * _SHARE_OF_BANDWIDTH
-    if queries <= grid.tile:  # no other tile shares these keys
-        step = max(step, config.tile_n * columns * size / bandwidth)
+    reading = config.tile_n * columns * size / bandwidth
+    starved = queries <= grid.tile and reading > step  # no other tile shares these keys
+    step = reading if starved else step
     item = longest * step * chip.sms * config.resident
     partial = 2 * 4 * min(queries * config.pack, config.tile_m) * config.v_width / bandwidth
 
     ticket = _TICKET_US * max(1, config.tile_m / 128)
 
+    few = queries <= portable.FEW_QUERIES
+
+    def in_waves(count: int, each: float) -> float:
+        """Blocks that wait for memory go faster in a part-empty wave."""
+        full, rest = divmod(count, slots)
+        alone = (_STEP_US / step + machine.sms / _MOST_SHARES) / slots
+        last = min(1, max(alone, _UNCLAIMED + (1 - _UNCLAIMED) * rest / slots)) if few and starved else 1
+        return full * (each + ticket) + (last * each + ticket if rest else 0)
+
     def priced(split_items: int, splits: int) -> Forward:
-        whole, tickets = (items - split_items) / slots, split_items * splits
-        waves = -(-whole // 1) if triangle == 1 else max(whole * triangle, min(1, whole * slots))
-        time = waves * (item + ticket)
+        whole, tickets = items - split_items, split_items * splits
+        time = in_waves(whole, item)
+        if triangle < 1:
+            time = max(whole / slots * triangle, min(1, whole)) * (item + ticket)
         if split_items:
-            time += -(-tickets // slots) * (item * -(-longest // splits) / longest + ticket)
+            time += in_waves(tickets, item * -(-longest // splits) / longest)
             time += _MERGE_US + tickets * partial
+            time += (
+                few * split_items * min(queries * config.pack, config.tile_m) * _MERGE_ROW_US / machine.sms
+            )
         count = grid.items if split_items == items else split_items
         return Forward(config, replace(grid, split_items=count, splits=splits), time)
 

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from estoc.device.divide import Divisor, divide_with_rest
 from estoc.fmha import schedule as schedules
 from estoc.fmha import sequences, softmax, views
 from estoc.fmha.problem import Array, Problem, Slot
@@ -133,15 +134,16 @@ def attention_merge(
     scoring: Scoring,
     all: Sequences,
     schedule: Schedule,
+    strips: Divisor,
     height: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    """Each block finishes `height` rows of a split item. It takes `depth` partial results at a time."""
-    strips: tl.constexpr = output.rows // height
+    """Each block finishes a strip of `height` rows of a split item, `depth` partial results at a time."""
+    item, strip = divide_with_rest(tl.program_id(0), strips)
     splits = schedule.splits.value
-    first = tl.program_id(0) // strips * splits
+    first = item * splits
     work = schedules.start(schedule, all, schedule.whole + first)
-    rows = tile_rows(output, work, tl.program_id(0) % strips * height + tl.arange(0, height))
+    rows = tile_rows(output, work, strip * height + tl.arange(0, height))
     dims = tl.arange(0, output.width)
 
     top, total = tl.full((height,), HIDDEN, tl.float32), tl.zeros((height,), tl.float32)

@@ -101,7 +101,7 @@ def forward_configs(problem: Problem, target: Target) -> list[Config]:
     shapes = [(64, keys, 4, 2), (64, 32, 4, 2)]
     if queries * problem.group <= 16:
         shapes = [(16, keys, 4, 3), (16, keys, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)]
-        if problem.sequences * problem.k.shape[2] < target.chip.sms // 2:  # fewer, larger splits
+        if problem.sequences * problem.k.shape[2] <= target.chip.sms:  # a block has an SM to itself
             shapes.insert(0, (16, 2 * keys, 4, 3))
     elif queries > FEW_QUERIES:
         warps = 4 if line <= 128 and problem.q.dtype != torch.float32 else 8
