@@ -24,7 +24,7 @@ import estoc
 from estoc import arch
 from estoc.bench import peers, shapes, timing
 from estoc.gemm.builder import Choice
-from estoc.gemm.plan import Plan
+from estoc.gemm.plan import prepare
 from estoc.ops import packed, rehearsal, samples
 from estoc.runtime import executor
 
@@ -55,7 +55,7 @@ def contenders(shape: shapes.Shape, weight: str) -> list[Choice]:
     return list(dict.fromkeys(ranked[: 10 if best > 150 else 24 if best > 50 else 48] + others))
 
 
-def _run(plan: Plan, x: torch.Tensor, weight: Any) -> torch.Tensor:
+def _run(plan: executor.Run, x: torch.Tensor, weight: Any) -> torch.Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0])
     _, data, extras = (None, weight, ()) if isinstance(weight, torch.Tensor) else packed.unpack(weight)
     plan((x, data, out, *extras), (1,))
@@ -78,11 +78,11 @@ def measure(path: Path, seed: int = 0, share: float = 1, quantised: bool = False
     tiles = [{(each.config.tile, each.config.swap): each for each in case[-1]} for case in cases]
     rehearsal.compile_all([choice.launch(TARGET) for choices in tiles for choice in choices.values()])
 
-    device, records = torch.device("cuda", 0), []
+    records = []
     runner = executor.gpu(0, TARGET)
     for name, shape, weight, choices in cases:
         sets = timing.copies(operands(shape, weight, "cuda"))[:16]
-        rivals = {str(choice): functools.partial(_run, Plan(choice, runner, device)) for choice in choices}
+        rivals = {str(choice): functools.partial(_run, prepare(choice, runner)) for choice in choices}
         times, is_right = timing.race(rivals, sets, rounds=3), peers.checker(*sets[-1], 2**-9)
         if wrong := [label for label, timed in times.items() if not is_right(timed.output)]:
             raise RuntimeError(f"wrong results for {shape}: {wrong}")

@@ -6,25 +6,13 @@ import torch
 
 import estoc
 from estoc import arch
+from estoc.ops.rehearsal import Recorder
 from estoc.runtime import executor
-
-
-class Recorder:
-    def __init__(self, target):
-        self.machine = arch.Machine.typical(arch.resolve(target))
-        self.launches = []
-
-    def prepare(self, launch):
-        self.launches.append(launch)
-        return lambda tensors, floats: None
-
-    def counters(self):
-        return None
 
 
 @contextlib.contextmanager
 def recording(target, device="cpu"):
-    recorder = Recorder(target)
+    recorder = Recorder(arch.Machine.typical(arch.resolve(target)))
     with executor.using(device, recorder):
         yield recorder.launches
 

@@ -7,7 +7,7 @@ from support import assert_exact
 import estoc
 from estoc.bench import tuning
 from estoc.gemm import plan
-from estoc.ops import call, rehearsal, samples
+from estoc.ops import plans, rehearsal, samples
 
 
 def test_the_winner_serves_later_calls(hopper, tmp_path, monkeypatch):
@@ -31,8 +31,8 @@ def test_the_winner_serves_later_calls(hopper, tmp_path, monkeypatch):
     report = estoc.explain(estoc.linear, x, weight, bias)
     assert report.choice == found.choice != untuned and "measured by tune" in str(report)
     assert "10.0 -> 8.0 us" in str(found) and not estoc.explain(estoc.linear, x[:8], weight, bias).tuned
-    planned, make = [], plan.Plan
-    monkeypatch.setattr(plan, "Plan", lambda choice, *rest: planned.append(choice) or make(choice, *rest))
+    planned, make = [], plan.prepare
+    monkeypatch.setattr(plan, "prepare", lambda choice, *rest: planned.append(choice) or make(choice, *rest))
     assert_exact(estoc.linear(x, weight, bias), expected)
     assert planned == [found.choice]
 
@@ -40,7 +40,7 @@ def test_the_winner_serves_later_calls(hopper, tmp_path, monkeypatch):
     for damage in ('{"choice": "a kernel that is gone"}', '{"cho', "[]"):
         entry.write_text(damage)
         assert estoc.explain(estoc.linear, x, weight, bias).choice == untuned
-    call.forget()
+    plans.forget()
 
 
 def test_what_cannot_be_tuned():

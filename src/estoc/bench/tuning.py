@@ -15,7 +15,7 @@ from estoc.errors import ArgumentError, UnsupportedError
 from estoc.gemm import builder, fusion, plan
 from estoc.gemm.builder import Choice
 from estoc.gemm.problem import Problem
-from estoc.ops import call, explain, fused, lowering, overlap, packed, products, rehearsal, tuned
+from estoc.ops import call, explain, fused, lowering, overlap, packed, plans, products, rehearsal, tuned
 from estoc.runtime import executor
 
 _FINALISTS = 3
@@ -67,20 +67,16 @@ def tune(
     choices = _shortlist(fusion.candidates(problem, runner.machine, options), candidates)
     target = runner.machine.target
     rehearsal.compile_all([choice.launch(target, options.deterministic) for choice in choices])
-    parts = [
-        packed.PACKINGS[type(each)].parts(each) if type(each) in packed.PACKINGS else (each,)
-        for each in inputs
-    ]
-    tensors = [parts[0][0], parts[1][0], out, *inputs[2:], *parts[0][1:], *parts[1][1:]]
+    tensors = list(packed.in_slots(inputs, out))
     runs = [
-        functools.partial(_run, plan.Plan(choice, runner, device, options.deterministic), floats)
+        functools.partial(_run, plan.prepare(choice, runner, options.deterministic), floats)
         for choice in choices
     ]
     times = _race(runs, tensors, str(problem), progress)
     best = min(times, key=times.__getitem__)
     best = best if times[best] * _GAIN < times[0] else 0
     tuned.keep(problem, runner.machine, options, choices[best])
-    call.forget()
+    plans.forget()
     return Tuning(problem, choices[best], times[best], times[0], len(choices))
 
 
@@ -94,7 +90,7 @@ def _shortlist(choices: Any, count: int) -> list[Choice]:
     return list(dict.fromkeys([*list(by_tile.values())[: count // 2], *ranked]))[:count]
 
 
-def _run(planned: plan.Plan, floats: Sequence[float], *tensors: Tensor) -> None:
+def _run(planned: executor.Run, floats: Sequence[float], *tensors: Tensor) -> None:
     planned(tensors, floats)
 
 

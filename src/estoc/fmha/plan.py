@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,30 +12,24 @@ from estoc.errors import UnsupportedError
 from estoc.fmha import builder, extents
 from estoc.fmha.config import BackwardArrays
 from estoc.fmha.problem import Array, Problem, Slot
-from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes, needs_lse_rest
-from estoc.runtime.executor import Executor, Run
+from estoc.fmha.request import Operands, Results, Settings, Wishes, needs_lse_rest
+from estoc.runtime.executor import Executor, Run, Slots
 from estoc.runtime.launch import Launch
 
 _built: set[tuple[Any, ...]] = set()
+_OPERANDS = [Slot[name] for name in Operands._fields]
 
 
-def _slots(
-    operands: Operands, results: Results, counters: Any, partials: Tensor | None, *more: Any
-) -> list[Any]:
-    """In the order of `Slot`. Unused ones hold the output, which no kernel reaches through them."""
-    out, lse, lse_rest = results
-    tensors = (*operands[:3], out, lse, counters, partials, *operands[3:], lse_rest, *more)
-    return [out if tensor is None else tensor for tensor in tensors]
+def _present(slots: Sequence[int], tensors: Sequence[Any]) -> list[int]:
+    return [slot for slot, tensor in zip(slots, tensors, strict=True) if tensor is not None]
 
 
-def _prepare(launches: list[Launch], executor: Executor) -> list[Run]:
+def _chain(launches: list[Launch], slots: Slots, executor: Executor) -> Run:
     """Those without blocks are built too, so that no later length has to compile them."""
-    runs = [executor.prepare(launch) for launch in launches]
-    return [run for run, launch in zip(runs, launches, strict=True) if launch.blocks]
-
-
-def _temporaries(out: Tensor, sizes: list[tuple[int, torch.dtype]]) -> list[Tensor | None]:
-    return [out.new_empty(size, dtype=dtype) if size else None for size, dtype in sizes]
+    for launch in launches:
+        if not launch.blocks:
+            executor.prepare(launch)
+    return executor.chain([launch for launch in launches if launch.blocks], slots)
 
 
 class ForwardPlan:
@@ -43,24 +38,25 @@ class ForwardPlan:
     ) -> None:
         problem, result = Problem.of(operands, settings), Array.of(Slot.out, out)
         choice = builder.choose_forward(problem, executor.machine)
-        self._floats, self._partials = problem.floats, choice.partial_floats
-        self._counters = executor.counters if choice.config.backend != "portable" else lambda: None
-        self._runs = _prepare(choice.launches(result, with_lse, executor.machine), executor)
-        self._sizes = choice.temporaries
-        more = with_lse or self._partials or needs_lse_rest(False, problem.q.dtype)
-        self._plain = not more and all(each is None for each in operands[3:])
+        with_rest = with_lse and needs_lse_rest(operands.additive, operands.q.dtype)
+        given = [
+            *_present(_OPERANDS, operands),
+            Slot.out,
+            *[Slot.lse] * with_lse,
+            *[Slot.lse_rest] * with_rest,
+        ]
+        temporaries = dict(enumerate(choice.temporaries, Slot.query_extents))
+        temporaries[Slot.partials] = choice.partial_floats, torch.float32
+        slots = Slots(
+            given, Slot.out, temporaries, None if choice.config.backend == "portable" else Slot.counters
+        )
+        self._run = _chain(choice.launches(result, with_lse, executor.machine), slots, executor)
+        self._floats = problem.floats
         if executor.machine.real:
             _build_for_other_lengths(problem, result, executor)
 
     def run(self, operands: Operands, results: Results) -> None:
-        out, counters = results[0], self._counters()
-        if self._plain:  # the commonest call, in the least time
-            slots: Any = (*operands[:3], out, out, out if counters is None else counters, out)
-        else:
-            partials = out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
-            slots = _slots(operands, results, counters, partials, *_temporaries(out, self._sizes))
-        for run in self._runs:
-            run(slots, self._floats)
+        self._run([each for each in operands + results if each is not None], self._floats)
 
 
 def _build_for_other_lengths(problem: Problem, out: Array, executor: Executor) -> None:
@@ -79,7 +75,8 @@ def _build_for_other_lengths(problem: Problem, out: Array, executor: Executor) -
             other = problem.with_queries(queries)
             with contextlib.suppress(UnsupportedError):  # then no call will have that length
                 for choice in builder.forward_choices(other, executor.machine):
-                    _prepare(choice.launches(out.with_rows(other.queries), False, executor.machine), executor)
+                    for launch in choice.launches(out.with_rows(other.queries), False, executor.machine):
+                        executor.prepare(launch)
         _built.add(model)
 
 
@@ -107,6 +104,8 @@ def _backward_arrays(
 
 
 class BackwardPlan:
+    """`blanks` are meta tensors like dq, dk, dv and perhaps the bias's gradient, which the caller makes."""
+
     def __init__(
         self,
         operands: Operands,
@@ -118,28 +117,23 @@ class BackwardPlan:
     ) -> None:
         problem = Problem.of(operands, settings)
         choice = builder.choose_backward(problem, executor.machine, wishes.bias_grad, wishes.deterministic)
-        blanks, arrays = _backward_arrays(problem, operands, wishes, out, grad)
+        self.blanks, arrays = _backward_arrays(problem, operands, wishes, out, grad)
         # Kernels do not visit keys that no sequence uses, nor scores that the band hides.
         sparse = bool(problem.k_lengths or problem.page_table)
-        self._blanks = list(zip(blanks, (False, sparse, sparse, True), strict=False))
-        self._floats, self._dq_sums, self._counters = problem.floats, choice.dq_sums, executor.counters
-        self._runs = _prepare(choice.launches(arrays, wishes.whole, executor.machine), executor)
-        self._extents = [(extents.size(problem, over_keys), torch.int32) for over_keys in (False, True)]
+        self._cleared = [index for index in range(1, len(self.blanks)) if sparse or index == 3]
+        given = [*_present(_OPERANDS, operands), Slot.out, Slot.lse, Slot.grad]
+        given += [*[Slot.grad_lse] * wishes.grad_lse, Slot.delta, *range(Slot.dq, Slot.dq + len(self.blanks))]
+        temporaries: dict[int, tuple[int, torch.dtype]] = {
+            Slot.query_extents: (extents.size(problem, False), torch.int32),
+            Slot.key_extents: (extents.size(problem, True), torch.int32),
+            Slot.dq_sums: (choice.dq_sums, torch.float32),
+        }
+        slots = Slots(given, Slot.out, temporaries, Slot.counters)
+        self._run = _chain(choice.launches(arrays, wishes.whole, executor.machine), slots, executor)
+        self._floats = problem.floats
 
-    def __call__(
-        self, operands: Operands, results: Results, grad: Tensor, grad_lse: Tensor | None
-    ) -> tuple[Gradients, Tensor]:
-        """The gradients, the sinks' aside, and delta."""
-        assert results.lse is not None
-        grads: list[Any] = [None] * 4
-        for index, (blank, cleared) in enumerate(self._blanks):
-            made = torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device=grad.device)
-            grads[index] = made.zero_() if cleared else made
-        delta = torch.empty_like(results.lse)
-        sums = delta.new_empty(self._dq_sums) if self._dq_sums else None
-        by_query, by_key = _temporaries(delta, self._extents)
-        more = (by_query, None, None, None, by_key, grad, grad_lse, delta, *grads, sums)
-        slots = _slots(operands, results, self._counters(), None, *more)
-        for run in self._runs:
-            run(slots, self._floats)
-        return Gradients(*grads), delta
+    def run(self, inputs: Sequence[Tensor | None], delta: Tensor, grads: Sequence[Tensor]) -> None:
+        """`inputs` are the operands, out, lse, and the gradients of those two."""
+        for index in self._cleared:
+            grads[index].zero_()
+        self._run([*[each for each in inputs if each is not None], delta, *grads], self._floats)

@@ -11,7 +11,7 @@ from estoc.formats.quantize import quantize
 from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
 from estoc.ops import activations as functions
-from estoc.ops import fused, gradients, products, traced
+from estoc.ops import call, fused, products, traced
 from estoc.ops.packed import Packed
 
 
@@ -128,7 +128,7 @@ class PackedLinear(torch.nn.Module, _Activated):
             return result.view(*x.shape[:-1], result.shape[-1])
         result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **self.options)
         result = result.view(*x.shape[:-1], self.out_features)
-        result = result + _StraightThrough.apply(x, weight, gradients.carried(self.options))
+        result = result + _StraightThrough.apply(x, weight, call.carried(self.options))
         return functions.activate(result, self.activation, self.interleaved)
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ from estoc.formats.catalog import Format
 from estoc.ops import products, samples
 from estoc.ops.attention import attention
 from estoc.ops.explain import explain
+from estoc.ops.rehearsal import Recorder
 from estoc.runtime import cache, executor
 from estoc.runtime.compiler import Binary
 from estoc.runtime.launch import Launch
@@ -23,23 +24,8 @@ _LENGTHS = ((4, 4096, 4096), (1, 1000, 1000), (256, 1, 1024), (1, 1, 8192))
 _KEY_HEADS = 8
 
 
-class _Recorder:
-    """An `Executor` that notes each launch, and runs nothing."""
-
-    def __init__(self, target: Target, real: bool = False) -> None:
-        self.machine = replace(Machine.typical(target), real=real)
-        self.launches: list[Launch] = []
-
-    def prepare(self, launch: Launch) -> executor.Run:
-        self.launches.append(launch)
-        return lambda tensors, floats: None
-
-    def counters(self) -> None:
-        return None
-
-
-class Compiler(_Recorder):
-    """One that also compiles them into the cache."""
+class Compiler(Recorder):
+    """A recorder that also compiles them into the cache."""
 
     @property
     def binaries(self) -> list[Binary]:
@@ -62,7 +48,7 @@ class Job:
         raise NotImplementedError
 
     def launches(self) -> list[Launch]:
-        recorder = _Recorder(self.target, self.real)
+        recorder = Recorder(replace(Machine.typical(self.target), real=self.real))
         with executor.using("meta", recorder):
             self.call()
         return recorder.launches

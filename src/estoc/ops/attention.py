@@ -1,6 +1,5 @@
 """Attention, its gradients, and the merging of partial results. See docs/attention.md."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,11 +15,13 @@ from estoc.formats.traced import is_traced
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
 from estoc.ops import attention_traced as traced
+from estoc.ops import nodes
 from estoc.ops.attention_torch import wide_type
 from estoc.ops.products import DIRECT, autocast, is_sharded
 from estoc.runtime import executor
 
 _named: Any = tuple.__new__  # faster than a NamedTuple's own constructor
+_NOT_DIFFERENTIABLE = (None,) * (len(Operands._fields) - len(Gradients._fields))
 
 
 def attention(
@@ -242,28 +243,30 @@ def _attend(operands: Operands, settings: Settings, with_lse: bool) -> tuple[Any
         each is not None and forward_ad.unpack_dual(each).tangent is not None for each in operands[:5]
     ):
         raise UnsupportedError("attention has no forward-mode derivative", "reverse mode")
-    plain = operands[3] is None and operands[4] is None
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands[:3] if plain else operands[:5]):
-        return _Attention.apply(settings, *operands)
+    if torch.is_grad_enabled() and nodes.is_tracked(*operands[:5]):
+        return _Attention.record(settings, *operands)
     return call.forward(operands, settings, with_lse)
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(nodes.Node):
     @staticmethod
     def forward(ctx: Any, settings: Settings, *tensors: Any) -> tuple[Tensor, Tensor | None]:
-        results = call.forward(Operands(*tensors), settings, True)
+        results = call.forward(_named(Operands, tensors), settings, True)
         ctx.save_for_backward(*results, *tensors)
         ctx.settings, ctx.stand_in = settings, executor.stand_in.get()
         ctx.set_materialize_grads(False)
-        return results.out, results.lse
+        return results[:2]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        results, operands = Results(*saved[:3]), Operands(*saved[3:])
-        grad = torch.zeros_like(results.out) if grad is None else grad
-        # Autograd may call from a thread of its own, which does not know who ran the forward pass.
-        with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
-            found = call.backward(operands, ctx.settings, results, grad, grad_lse, ctx.needs_input_grad[4])
-        return None, *found, *[None] * (len(operands) - len(found))
+    @nodes.on_the_same_executor
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (once_differentiable(_differentiate) if torch.is_grad_enabled() else _differentiate)(
+            ctx, *grads
+        )
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    grad = torch.zeros_like(saved[0]) if grad is None else grad
+    found = call.backward(saved[3:], ctx.settings, saved[:3], grad, grad_lse, ctx.needs_input_grad[4])
+    return None, *found, *_NOT_DIFFERENTIABLE

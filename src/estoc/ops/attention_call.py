@@ -10,28 +10,11 @@ from estoc.fmha.problem import Array
 from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes, needs_lse_rest
 from estoc.ops import attention_checks as checks
 from estoc.ops import attention_torch
+from estoc.ops.plans import planned
 from estoc.runtime import executor
+from estoc.runtime.memory import allocator_like
 
-_REMEMBERED = 2048
-_calls: dict[tuple[Any, ...], Any] = {}
-
-
-def _remembered(kind: Any, tensors: Sequence[Tensor | None], *rest: Any) -> Any:
-    """`kind(tensors, *rest)`, made once for all tensors that look alike."""
-    try:
-        looks = [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
-            for t in tensors
-        ]
-        call = _calls.get(key := (kind, rest, executor.stand_in.get(), *looks))
-    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor: the checks say which
-        return kind(tensors, *rest)
-    if call is None:
-        if len(_calls) >= _REMEMBERED:
-            for stale in list(_calls)[: _REMEMBERED // 4]:
-                _calls.pop(stale, None)
-        call = _calls[key] = kind(tensors, *rest)
-    return call
+_named: Any = tuple.__new__  # faster than a NamedTuple's own constructor
 
 
 def is_empty(operands: Operands) -> bool:
@@ -62,7 +45,7 @@ def blank_output(operands: Operands, settings: Settings) -> Tensor:
 
 
 def forward(operands: Operands, settings: Settings, with_lse: bool) -> Results:
-    return _remembered(Forward, operands, settings, with_lse).run(operands)
+    return planned(Forward, operands, settings, with_lse).run(operands)
 
 
 class Forward:
@@ -73,18 +56,10 @@ class Forward:
         seen = operands.rows_first(settings.heads_first)
         out = blank_output(seen, settings)
         given = out.transpose(1, 2) if settings.heads_first else out
-        self._settings, self._device = settings, seen.q.device
-        self._shape, self._strides, self._dtype = given.shape, given.stride(), out.dtype
-        # empty_like takes the least time, if it gives the same.
-        like_q = torch.empty_like(operands.q, device="meta")
-        self._like_q = (like_q.shape, like_q.stride(), like_q.dtype) == (
-            self._shape,
-            self._strides,
-            out.dtype,
-        )
-        self._lse_shape = seen.score_shape[:3] if with_lse else None
-        self._lse_dtype = attention_torch.wide_type(seen.q.dtype)
-        self._with_rest = needs_lse_rest(seen.additive, seen.q.dtype)
+        self._settings, self._new_out = settings, allocator_like(given, seen.q.device)
+        lse = torch.empty(seen.score_shape[:3], dtype=attention_torch.wide_type(seen.q.dtype), device="meta")
+        self._new_lse = allocator_like(lse, seen.q.device) if with_lse else None
+        self._new_rest = self._new_lse if needs_lse_rest(seen.additive, seen.q.dtype) else None
         self._on_host = any(each is not None and each.is_cpu for each in operands[5:9])
         self._plan = None
         if runner := _executor(seen):
@@ -95,24 +70,17 @@ class Forward:
             self._plan = ForwardPlan(readable, settings, out, with_lse, runner)
 
     def run(self, operands: Operands) -> Results:
-        settings, device = self._settings, self._device
+        settings = self._settings
         if self._on_host:
             checks.check_indices(operands.rows_first(settings.heads_first))
-        if self._like_q and type(operands[0]) is Tensor:
-            out = torch.empty_like(operands[0])
-        else:
-            out = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
-        lse = rest = None
-        if self._lse_shape:
-            lse = torch.empty(self._lse_shape, dtype=self._lse_dtype, device=device)
-            rest = torch.empty_like(lse) if self._with_rest else None
-        results = tuple.__new__(Results, (out, lse, rest))
+        lse, rest = self._new_lse, self._new_rest
+        results = _named(Results, (self._new_out(), lse and lse(), rest and rest()))
         if self._plan:
             self._plan.run(
                 _readable(operands.rows_first(settings.heads_first)) if self._copies else operands, results
             )
         else:
-            seen = results._replace(out=out.transpose(1, 2)) if settings.heads_first else results
+            seen = results._replace(out=results.out.transpose(1, 2)) if settings.heads_first else results
             attention_torch.forward(operands.rows_first(settings.heads_first), settings, seen)
         return results
 
@@ -127,60 +95,86 @@ def backward(
 ) -> Gradients:
     """The bias gets a gradient only if `bias` is set."""
     out, lse, rest = results
-    assert lse is not None
-    operands = operands.rows_first(settings.heads_first)
-    if settings.heads_first:
-        grad, out = grad.transpose(1, 2), out.transpose(1, 2)
     if rest is not None:
         # Weights rebuilt from the rounded lse are off by one factor a row, which the gradient absorbs.
         factor = (-rest).exp()
-        grad = torch.mul(grad, factor.mT[..., None], out=grad.new_empty(grad.shape))
+        by_row = factor if settings.heads_first else factor.mT
+        grad = torch.mul(grad, by_row[..., None], out=grad.new_empty(grad.shape))
         grad_lse = None if grad_lse is None else grad_lse * factor
     # Only autograd has `rest`, and only it knows that `out` was not merged.
-    wishes = Wishes(
-        grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), rest is not None
-    )
-    if _executor(operands):
-        found, delta = _by_kernels(_readable(operands), settings, wishes, grad, out, lse, grad_lse)
-    else:
-        found, delta = attention_torch.backward(operands, settings, grad, out, lse, grad_lse, wishes)
-    if operands.sinks is not None:
-        share = (operands.sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
-        found = found._replace(sinks=-(share * delta).sum((0, 2)))
-    grads: list[Any] = list(found)
-    for index, (each, like) in enumerate(zip(found, operands, strict=False)):
-        if each is not None and like is not None:
-            if each.shape != like.shape or each.dtype != like.dtype:
-                each = each.sum_to_size(like.shape).to(like.dtype)
-            grads[index] = each.transpose(1, 2) if settings.heads_first and index < 3 else each
-    return Gradients(*grads)
+    wishes = (grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), rest is not None)
+    tensors = (*operands, out, lse, grad, grad_lse)
+    return planned(Backward, tensors, settings, wishes).run(tensors)
 
 
-def _by_kernels(
-    operands: Operands,
-    settings: Settings,
-    wishes: Wishes,
-    grad: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_lse: Tensor | None,
-) -> tuple[Gradients, Tensor]:
+class Backward:
+    """As `Forward`. Its tensors are the operands, out, lse, and the gradients of those two."""
+
+    def __init__(self, tensors: Sequence[Any], settings: Settings, wishes: Sequence[bool]) -> None:
+        self._settings, self._wishes = settings, Wishes(*wishes)
+        self._plan, seen = None, self._rows_first(tensors)
+        self._finished = False
+        if runner := _executor(seen[0]):
+            from estoc.fmha.plan import BackwardPlan
+
+            operands, out, lse, grad, grad_lse = _for_kernels(*seen)
+            pairs = zip((*operands, out, lse, grad, grad_lse), (*seen[0], *seen[1:]), strict=True)
+            self._copies = any(new is not old for new, old in pairs)
+            self._plan = BackwardPlan(operands, settings, self._wishes, out, grad, runner)
+            blanks = self._turned(self._plan.blanks)
+            self._new_grads = [allocator_like(blank, grad.device) for blank in blanks]
+            self._new_delta = allocator_like(lse, grad.device)
+            self._finished = operands.sinks is None and all(map(_is_like, blanks, tensors))
+
+    def run(self, tensors: Sequence[Any]) -> Gradients:
+        grads: list[Any]
+        if self._plan:
+            inputs = tensors
+            if self._copies:
+                operands, *others = _for_kernels(*self._rows_first(tensors))
+                inputs = (*operands, *others)
+            grads, delta = [new() for new in self._new_grads], self._new_delta()
+            self._plan.run(inputs, delta, grads)
+            if self._finished:
+                return Gradients(*grads)
+        else:
+            operands, out, lse, grad, grad_lse = self._rows_first(tensors)
+            found, delta = attention_torch.backward(
+                operands, self._settings, grad, out, lse, grad_lse, self._wishes
+            )
+            grads = self._turned(found)
+        grads, sinks, lse = list(Gradients(*grads)), tensors[4], tensors[-3]
+        if sinks is not None:
+            share = (sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
+            grads[4] = -(share * delta).sum((0, 2))
+        return Gradients._make(
+            each if each is None or _is_like(each, like) else each.sum_to_size(like.shape).to(like.dtype)
+            for each, like in zip(grads, tensors, strict=False)
+        )
+
+    def _rows_first(self, tensors: Sequence[Any]) -> tuple[Operands, Tensor, Tensor, Tensor, Tensor | None]:
+        *operands, out, lse, grad, grad_lse = tensors
+        out, grad = self._turned((out, grad))
+        return Operands._make(self._turned(operands)), out, lse, grad, grad_lse
+
+    def _turned(self, tensors: Sequence[Any]) -> list[Any]:
+        """If heads are first, up to three leading tensors change between that order and rows first."""
+        count = 3 * self._settings.heads_first
+        return [*(each.transpose(1, 2) for each in tensors[:count]), *tensors[count:]]
+
+
+def _is_like(gradient: Tensor, operand: Tensor) -> bool:
+    return gradient.shape == operand.shape and gradient.dtype == operand.dtype
+
+
+def _for_kernels(
+    operands: Operands, out: Tensor, lse: Tensor, grad: Tensor, grad_lse: Tensor | None
+) -> tuple[Operands, Tensor, Tensor, Tensor, Tensor | None]:
+    """The same tensors, or copies of those that the kernels cannot read."""
     grad, out = grad.resolve_neg().to(operands.q.dtype), out.resolve_neg()
     if not Array.of(0, grad).mappable:  # such as the expanded gradient of a sum
         size = grad.shape[3]
         grad = grad.new_empty(*grad.shape[:3], size + -size % 8)[..., :size].copy_(grad)
     out = out.float() if out.dtype == torch.float64 else out
-    lse = lse.resolve_neg().float().contiguous()
     grad_lse = None if grad_lse is None else grad_lse.resolve_neg().float().contiguous()
-    plan = _remembered(_backward_plan, (*operands, out, grad), settings, wishes)
-    return plan(operands, Results(out, lse), grad, grad_lse)
-
-
-def _backward_plan(tensors: Sequence[Any], settings: Settings, wishes: Wishes) -> Any:
-    from estoc.fmha.plan import BackwardPlan
-
-    *given, out, grad = tensors
-    operands = Operands._make(given)
-    runner = _executor(operands)
-    assert runner
-    return BackwardPlan(operands, settings, wishes, out, grad, runner)
+    return _readable(operands), out, lse.resolve_neg().float().contiguous(), grad, grad_lse

@@ -1,6 +1,6 @@
 """Attention as `torch.library` operators, for torch.compile and torch.export."""
 
-import ast
+import functools
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
 from estoc.ops import traced
 from estoc.ops.attention_torch import wide_type
+from estoc.runtime import operators
 
-_DIFFERENTIABLE = 5  # q, k, v, the bias and the sinks
 _TENSORS = ", ".join(f"Tensor{'' if name in 'qkv' else '?'} {name}" for name in Operands._fields)
 # These may be symbols while a graph is traced. The other settings are constants, which the recipe holds.
 _SETTINGS = (
@@ -34,8 +34,11 @@ def _spelled(settings: Settings) -> tuple[Any, ...]:
 def _read(arguments: tuple[Any, ...]) -> tuple[Operands, Settings]:
     scale, softcap, dropout, left, right, out_dtype, recipe = arguments[_COUNT:]
     window = None if left is None and right is None else (left, right)
-    own: dict[str, Any] = dict(zip(_OWN, (scale, softcap, dropout, window, out_dtype), strict=True))
-    return Operands(*arguments[:_COUNT]), Settings(**own, **ast.literal_eval(recipe)[0])
+    (rest,) = traced.parsed(recipe)
+    settings = Settings(
+        scale=scale, softcap=softcap, dropout=dropout, window=window, out_dtype=out_dtype, **rest
+    )
+    return Operands._make(arguments[:_COUNT]), settings
 
 
 def forward(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -57,17 +60,13 @@ def backward(
     return Gradients(q, k, v, others[0] if bias else None, None if operands.sinks is None else others[1])
 
 
-@torch.library.custom_op(
-    "estoc::attention", mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
-)
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     out, lse, rest = call.forward(*_read(arguments), True)
     assert lse is not None
     return out, lse, lse.new_empty(0) if rest is None else rest
 
 
-@_forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
     """The checks would fix sizes, so they wait for the real call."""
     operands, settings = _read(arguments)
     seen, q = operands.rows_first(settings.heads_first), operands.q
@@ -94,15 +93,6 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: No
     return *found, *[None] * (_COUNT + len(ctx.settings) - len(found))
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
-
-
-@torch.library.custom_op(
-    "estoc::attention_backward",
-    mutates_args=(),
-    schema="(Tensor out, Tensor lse, Tensor? lse_rest, Tensor grad, Tensor? grad_lse, bool bias_grad, "
-    f"{_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
 def _backward(
     out: Tensor,
     lse: Tensor,
@@ -120,19 +110,24 @@ def _backward(
     elif not needs_lse_rest(operands.additive, operands.q.dtype):
         rest = None
     found = call.backward(operands, settings, Results(out, lse, rest), grad, grad_lse, bias)
-    blanks = _blank_gradients(operands, bias, "meta")
     return tuple(
-        out.new_empty(0)
-        if each is None
-        else each
-        if each.stride() == blank.stride()
-        else torch.empty_like(blank, device=out.device).copy_(each)
-        for each, blank in zip(found, blanks, strict=True)
+        out.new_empty(0) if each is None else _laid_out(each, like)
+        for each, like in zip(found, arguments, strict=False)
     )
 
 
-@_backward.register_fake
-def _(
+def _laid_out(gradient: Tensor, operand: Tensor) -> Tensor:
+    if gradient.stride() == _dense_strides(operand.shape, operand.stride()):
+        return gradient
+    return torch.empty_like(operand).copy_(gradient)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+
+
+def _blank_gradients(
     out: Tensor,
     lse: Tensor,
     rest: Tensor | None,
@@ -141,14 +136,26 @@ def _(
     bias: bool,
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
-    return _blank_gradients(_read(arguments)[0], bias, out.device)
-
-
-def _blank_gradients(operands: Any, bias: bool, device: Any) -> tuple[Tensor, ...]:
     """Each is laid out as its operand is. One that is not wanted is empty."""
+    wanted = (True, True, True, bias, _read(arguments)[0].sinks is not None)
     return tuple(
-        torch.empty_like(like, device=device) if wanted else operands.q.new_empty(0, device=device)
-        for like, wanted in zip(
-            operands[:_DIFFERENTIABLE], (True, True, True, bias, operands.sinks is not None), strict=True
-        )
+        torch.empty_like(like) if want else arguments[0].new_empty(0)
+        for like, want in zip(arguments, wanted, strict=False)
     )
+
+
+operators.define(
+    "attention",
+    _forward,
+    _blank_results,
+    _differentiate,
+    _remember,
+    schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+)
+operators.define(
+    "attention_backward",
+    _backward,
+    _blank_gradients,
+    schema="(Tensor out, Tensor lse, Tensor? lse_rest, Tensor grad, Tensor? grad_lse, bool bias_grad, "
+    f"{_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)

@@ -1,7 +1,7 @@
 """One product's way from tensors to a launch. All that depends only on shapes and strides is done once."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,75 +12,36 @@ from estoc.errors import ArgumentError
 from estoc.gemm.options import Options
 from estoc.ops import activations, custom, dtypes, fused, lowering, overlap, packed
 from estoc.ops.lowering import Form
-from estoc.ops.packed import PACKINGS, unpack
+from estoc.ops.packed import PACKINGS
+from estoc.ops.plans import float32_setting, planned
 from estoc.runtime import executor, memory
 
 SUMS_BYTES = 256 << 20  # that wait for a gate's own launch, at any one time
 _ROWS = 128  # no block of scales is cut by a multiple of this
-_REMEMBERED = 2048
-_calls: dict[tuple[Any, ...], "Call"] = {}
-
-# "tf32" or "ieee", whichever of PyTorch's interfaces set it. Its public getters refuse a mix of them.
-_float32_setting = torch._C._get_fp32_precision_getter
-_FLOAT32 = torch.float32
-
-Launch = Callable[[Sequence[Tensor], Sequence[float]], None]
 
 
 def run(
     form: Form,
-    inputs: tuple[Any, ...],
-    floats: tuple[float, ...],
+    inputs: Sequence[Any],
+    floats: Sequence[float],
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Tensor:
     """`inputs` are the operands and then the addends; `floats` are alpha and then the addends' scales."""
+    return find(form, inputs, floats, out, out_dtype, options).run(inputs, floats, out)
+
+
+def find(
+    form: Form,
+    inputs: Sequence[Any],
+    floats: Sequence[float],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> "Call":
     zeros = (floats[0] == 0, floats[-1] == 0 and len(floats) > 1)
-    key: list[Any] = [form, out_dtype, zeros, executor.stand_in.get(), *options.items()]
-    tensors: list[Any] = []
-    extras: tuple[Tensor, ...] = ()
-    try:
-        for x in inputs if out is None else (*inputs, out):
-            if (kind := type(x)) in PACKINGS:
-                look, x, others = unpack(x)
-                key.append(look)
-                extras += others
-            else:
-                key += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
-            tensors.append(x)
-        if tensors[0].dtype is _FLOAT32:
-            key.append(_float32_setting("cuda", "matmul"))
-        call = _calls.get(found := tuple(key))
-    except (AttributeError, RuntimeError, TypeError):
-        call, found = None, ()  # an option is a list, or this is no plain tensor and Call will say so
-    if call is None:
-        call = Call(form, inputs, out, out_dtype, zeros, options)
-        if len(_calls) >= _REMEMBERED:
-            for stale in list(_calls)[: _REMEMBERED // 4]:
-                _calls.pop(stale, None)
-        if found and (out is None or out.shape == call.shape):
-            _calls[found] = call
-
-    if call.exact:
-        dtypes.check_whole(floats)
-    if out is None:
-        out = call.allocate()
-    else:
-        call.accept(out, inputs)
-        del tensors[len(inputs) :]
-    if call.launch:
-        tensors.insert(2, out)
-        tensors += extras
-        call.launch(tensors, floats)
-    else:
-        call.fall_back(inputs, out, floats)
-    return out
-
-
-def forget() -> None:
-    """Plan every product afresh."""
-    _calls.clear()
+    return planned(Call, (*inputs, out), form, out_dtype, zeros, *options.items())
 
 
 class Call:
@@ -88,41 +49,53 @@ class Call:
 
     def __init__(
         self,
+        tensors: Sequence[Any],
         form: Form,
-        inputs: Sequence[Any],
-        out: Tensor | None,
         out_dtype: torch.dtype | None,
         zeros: Sequence[bool],
-        options: dict[str, Any],
+        *options: tuple[str, Any],
     ) -> None:
-        self._form = form
+        *inputs, out = tensors
+        self.form, self.carried = form, carried(dict(options))
         self.shape, self.dtype = lowering.check(form, inputs, out, out_dtype)
-        self._options = read_options(options, inputs)
+        self._options = read_options(dict(options), inputs)
         check_function(form, inputs)
         self.device = inputs[0].device
-        self.exact = self.dtype == torch.int32 and packed.dtype_of(inputs[0]) in dtypes.BYTES
+        self._exact = self.dtype == torch.int32 and packed.dtype_of(inputs[0]) in dtypes.BYTES
         if out is None or out.shape != self.shape:
             out = torch.empty(self.shape, dtype=self.dtype, device="meta")
         overlap.check_distinct_elements(out)
-        self.allocate = memory.allocator(self.shape, out.stride(), self.dtype, self.device)
+        self.allocate = memory.allocator_like(out, self.device)
         self._spans = [overlap.byte_span(packed.stand_in(tensor)) for tensor in (*inputs, out)]
         self._plain = not any(type(operand) in PACKINGS for operand in inputs[:2])
-        self._runner = executor.for_device(self.device) if out.numel() else None
-        self.launch: Launch | None = None
-        if self._runner and (problem := lowering.lower(form, inputs, out, zeros)):
-            from estoc.gemm import (
-                builder,
-                fusion,
-                plan,
-            )  # they import Triton, which `import estoc` should not
+        self.runner = executor.for_device(self.device) if out.numel() else None
+        self.launch: executor.Run | None = None
+        if self.runner and (problem := lowering.lower(form, inputs, out, zeros)):
+            # They import Triton, which `import estoc` should not.
+            from estoc.gemm import builder, fusion, plan
             from estoc.ops import tuned
 
-            asked = (problem, self._runner.machine, self._options)
+            asked = (problem, self.runner.machine, self._options)
             with contextlib.suppress(fusion.UnfusedError):
                 choice = tuned.winner(*asked) or min(fusion.candidates(*asked), key=builder.rank)
-                self.launch = plan.Plan(choice, self._runner, self.device, self._options.deterministic)
+                self.launch = plan.prepare(choice, self.runner, self._options.deterministic)
 
-    def accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
+    def run(self, inputs: Sequence[Any], floats: Sequence[float], out: Tensor | None = None) -> Tensor:
+        if self._exact:
+            dtypes.check_whole(floats)
+        if out is None:
+            out = self.allocate()
+        else:
+            self._accept(out, inputs)
+        if not self.launch:
+            self._fall_back(inputs, out, floats)
+        elif self._plain:
+            self.launch((inputs[0], inputs[1], out, *inputs[2:]), floats)
+        else:
+            self.launch(packed.in_slots(inputs, out), floats)
+        return out
+
+    def _accept(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Make ready to write into the caller's `out`."""
         if out.shape != self.shape:  # it is empty, so PyTorch's rule is to resize it
             fresh = self.allocate()
@@ -130,23 +103,28 @@ class Call:
         if not out.is_meta:
             if not self._plain:
                 inputs = self._check_parts(out, inputs)
-            overlap.check_apart(out, inputs, self._form.names, self._spans)
+            overlap.check_apart(out, inputs, self.form.names, self._spans)
         torch.autograd.graph.increment_version(out)
 
     def _check_parts(self, out: Tensor, inputs: Sequence[Any]) -> list[Tensor]:
         """Refuse an `out` that overlaps a packed operand. Gives the inputs with stand-ins for those."""
-        for name, operand in zip(self._form.names, inputs, strict=True):
+        for name, operand in zip(self.form.names, inputs, strict=True):
             for part in PACKINGS[type(operand)].parts(operand) if type(operand) in PACKINGS else ():
                 overlap.check_apart(out, [part], [name], [overlap.byte_span(part), self._spans[-1]])
         return list(map(packed.stand_in, inputs))
 
-    def fall_back(self, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
-        if self._runner and self._form.activation and self._form.activation.gated:
-            _gate_apart(self._form, inputs, out, vars(self._options))
-        elif self._runner:
-            _with_copies(self._form, inputs, out, floats, vars(self._options))
+    def _fall_back(self, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
+        if self.runner and self.form.activation and self.form.activation.gated:
+            _gate_apart(self.form, inputs, out, vars(self._options))
+        elif self.runner:
+            _with_copies(self.form, inputs, out, floats, vars(self._options))
         elif out.numel() and not out.is_meta:
-            with_pytorch(self._form, inputs, out, floats)
+            with_pytorch(self.form, inputs, out, floats)
+
+
+def carried(options: dict[str, Any]) -> dict[str, Any]:
+    """For the gradients. Tiles and splits were chosen for the forward shape, but promises carry over."""
+    return {name: options[name] for name in ("deterministic", "backend", "precision") if name in options}
 
 
 def check_function(form: Form, inputs: Sequence[Any]) -> None:
@@ -163,7 +141,7 @@ def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
         if options.precision:
             found = " and ".join(dict.fromkeys(map(packed.type_name, inputs[:2])))
             raise ArgumentError(f"precision={options.precision!r} is for float32 operands, not {found}")
-    elif options.precision is None and _float32_setting("cuda", "matmul") == "tf32":
+    elif options.precision is None and float32_setting("cuda", "matmul") == "tf32":
         return replace(options, precision="tf32")
     return options
 

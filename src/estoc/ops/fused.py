@@ -43,11 +43,15 @@ def spell(
     named |= {f"extras[{index}]": each for index, each in enumerate(extras or ())}
     if residual is not None:
         named["residual"] = residual
-    if is_compiling():
-        return _form(tuple(named), activation, interleaved), tuple(named.values())
-    if not (activation is None or isinstance(activation, str) or custom.is_jit(activation)):
-        raise TypeError(f"activation must be a name or a @triton.jit function, not {activation!r}")
     return form(tuple(named), activation, interleaved), tuple(named.values())
+
+
+def form(names: tuple[str, ...], function: Any, interleaved: bool) -> Form:
+    if is_compiling():
+        return _form(names, function, interleaved)
+    if not (function is None or isinstance(function, str) or custom.is_jit(function)):
+        raise TypeError(f"activation must be a name or a @triton.jit function, not {function!r}")
+    return _known_form(names, function, interleaved)
 
 
 def _form(names: tuple[str, ...], function: Any, interleaved: bool) -> Form:
@@ -67,7 +71,7 @@ def _form(names: tuple[str, ...], function: Any, interleaved: bool) -> Form:
     return Form(names, transposed=True, activation=activation)
 
 
-form = functools.lru_cache(maxsize=1024)(_form)
+_known_form = functools.lru_cache(maxsize=1024)(_form)
 
 
 def uncast(form: Form, cast: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,15 +1,17 @@
 """The gradients of a product, which are products themselves. Eager and traced calls share them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from estoc.ops import dtypes, lowering, packed
+from estoc.ops import call, dtypes, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
-from estoc.runtime import executor
+from estoc.ops.plans import planned
+from estoc.runtime import executor, memory
 
 SLAB_BYTES = 128 << 20  # of a packed weight's dense copy at any one time
 _ROWS = 128  # no block of scales is cut by a multiple of this
@@ -17,11 +19,6 @@ _MATMUL, _ADD = Form(("a", "b")), Form(("a", "b", "c"))
 
 # Takes a form, the inputs, the floats, `out`, `out_dtype` and the options, as `call.run` does.
 Product = Callable[..., Tensor]
-
-
-def carried(options: dict[str, Any]) -> dict[str, Any]:
-    """Tiles and splits were chosen for the forward shape; these are promises that carry over."""
-    return {name: options[name] for name in ("deterministic", "backend", "precision") if name in options}
 
 
 def of_operands(
@@ -33,30 +30,77 @@ def of_operands(
     alpha: float,
     needs: Sequence[bool],
     options: dict[str, Any],
-) -> tuple[Tensor | None, Tensor | None]:
+) -> list[Tensor | None]:
     """For a `b` that is not packed."""
     if not any(needs):
-        return None, None
+        return [None, None]
     if type(a) in PACKINGS or 1 in (a.itemsize, b.itemsize):
         wide = _working_type(a, b, grad)
         a, b = packed.dense(a, wide), b.to(wide)
+    found: list[Tensor | None] = [None, None]
+    for side in range(2):
+        if needs[side]:
+            factors, _, shaped = _as_product(form, a, b, grad.to(a.dtype), side)
+            found[side] = shaped(product(_MATMUL, factors, (alpha,), None, None, options))
+    return found
+
+
+def _as_product(
+    form: Form, a: Tensor, b: Tensor, grad: Tensor, side: int
+) -> tuple[Sequence[Tensor], Sequence[int], Callable[[Tensor], Tensor]]:
+    """Two factors, which of a, b and grad each comes from, and what makes their product side's gradient."""
     left, right = lowering.as_matrices(form, a, b)
-    rows = lowering.like_matrices(grad.to(a.dtype), a, b)
+    rows, like = lowering.like_matrices(grad, a, b), right if side else left
+    if side and right.dim() == 2:  # one sum over the whole batch, with no gradient for each of its members
+        left, rows = left.flatten(0, -2), rows.flatten(0, -2)
+    first, second = (left.mT.conj(), rows) if side else (rows, right.mT.conj())
+    sources = (0, 2) if side else (2, 1)
+    # In the operand's order, or autograd would copy a parameter's gradient into that order.
+    by_columns = like.stride(-2) == 1 and like.stride(-1) > 1
 
-    def times(first: Tensor, second: Tensor, like: Tensor) -> Tensor:
-        """In the order of `like`, or autograd would copy a parameter's gradient into that order."""
-        if like.stride(-2) == 1 and like.stride(-1) > 1:
-            return product(_MATMUL, (second.mT, first.mT), (alpha,), None, None, options).mT
-        return product(_MATMUL, (first, second), (alpha,), None, None, options)
+    def shaped(result: Tensor) -> Tensor:
+        result = (result.mT if by_columns else result).sum_to_size(like.shape)
+        return (result.mT if side and form.transposed else result).reshape((a, b)[side].shape)
 
-    grad_a = times(rows, right.mT.conj(), left).sum_to_size(left.shape).reshape(a.shape) if needs[0] else None
-    grad_b = None
-    if needs[1]:
-        if right.dim() == 2:  # one sum over the whole batch, with no gradient for each of its members
-            left, rows = left.flatten(0, -2), rows.flatten(0, -2)
-        grad_b = times(left.mT.conj(), rows, right).sum_to_size(right.shape)
-        grad_b = (grad_b.mT if form.transposed else grad_b).reshape(b.shape)
-    return grad_a, grad_b
+    return (
+        ((second.mT, first.mT), sources[::-1], shaped) if by_columns else ((first, second), sources, shaped)
+    )
+
+
+def by_launches(
+    forward: call.Call, a: Tensor, b: Tensor, grad: Tensor, alpha: float, needs: tuple[bool, ...]
+) -> list[Tensor | None] | None:
+    """`of_operands` as bare launches, which need no views. None if a gradient takes more than its product."""
+    tensors = (a, b, grad)
+    if (steps := planned(_steps, tensors, forward, alpha == 0, needs)) is None:
+        return None
+    found: list[Tensor | None] = [None, None]
+    for side, first, second, allocate, launch in steps:
+        found[side] = out = allocate()
+        launch((tensors[first], tensors[second], out), (alpha,))
+    return found
+
+
+def _steps(
+    tensors: Sequence[Tensor], forward: call.Call, zero: bool, needs: Sequence[bool]
+) -> list[Any] | None:
+    a, b, grad = tensors
+    if not forward.launch or not a.dtype == b.dtype == grad.dtype or a.itemsize == 1:
+        return None
+    steps = []
+    for side in range(2):
+        if needs[side]:
+            factors, sources, shaped = _as_product(forward.form, a, b, grad, side)
+            if not all(map(memory.shared, factors, (tensors[each] for each in sources))):
+                return None
+            found = call.find(_MATMUL, factors, (int(not zero),), None, None, forward.carried)
+            if not found.launch or math.prod(found.shape) != tensors[side].numel():  # a batch is still to sum
+                return None
+            like = shaped(blank := torch.empty(found.shape, dtype=found.dtype, device="meta"))
+            if not memory.shared(like, blank):
+                return None
+            steps.append((side, *sources, memory.allocator_like(like, found.device), found.launch))
+    return steps
 
 
 def _working_type(a: Any, b: Any, grad: Tensor) -> torch.dtype:
@@ -73,24 +117,23 @@ def through_weight(
     working = dtype if dtype.itemsize == 2 and executor.for_device(grad.device) else wide
     (n, k), packing = weight.shape, PACKINGS[type(weight)]
     step = max(1, SLAB_BYTES // (_ROWS * max(1, k) * working.itemsize)) * _ROWS
-    grad, total = grad.to(working), None
-    for top in range(0, max(1, n), step):
-        slab = packing.dense(weight if n <= step else packing.rows(weight, top, min(n, top + step)), working)
-        result = working if top + step >= n else wide  # sums are rounded once, at the end
-        part = grad[..., top : top + step]
-        if total is None:
-            total = product(_MATMUL, (part, slab), (alpha,), None, result, options)
-        else:
-            total = product(_ADD, (part, slab, total), (alpha, 1), None, wide, options)
+    grad = grad.to(working)
+    if n <= step:
+        return product(_MATMUL, (grad, packing.dense(weight, working)), (alpha,), None, None, options).to(
+            dtype
+        )
+    total: tuple[Tensor, ...] = ()
+    for top in range(0, n, step):  # sums are rounded once, at the end
+        slab = packing.dense(packing.rows(weight, top, min(n, top + step)), working)
+        form, floats = (_ADD, (alpha, 1)) if total else (_MATMUL, (alpha,))
+        total = (product(form, (grad[..., top : top + step], slab, *total), floats, None, wide, options),)
         del slab
-    assert total is not None
-    return total.to(dtype)
+    return total[0].to(dtype)
 
 
-def of_addends(
-    grad: Tensor, shapes: Sequence[Any], scales: Sequence[float], needs: Sequence[bool]
-) -> list[Tensor | None]:
+def of_addends(grad: Tensor, scales: Sequence[float], needs: Sequence[bool]) -> list[Tensor | None]:
+    """Autograd itself sums each to its addend's shape, as it does for PyTorch's products."""
     return [
-        (grad if scale == 1 else grad * scale).sum_to_size(shape) if need else None
-        for shape, scale, need in zip(shapes, scales, needs, strict=True)
+        (grad if scale == 1 else grad * scale) if need else None
+        for scale, need in zip(scales, needs, strict=True)
     ]

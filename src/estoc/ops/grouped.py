@@ -1,24 +1,33 @@
 """`grouped_linear`, for mixtures of experts: its gradients, and its operator for torch.compile."""
 
-import ast
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from estoc.errors import UnsupportedError
 from estoc.formats.quantized import Quantized
 from estoc.formats.traced import TRACERS, is_traced
-from estoc.ops import activations, fused, gradients, grouped_call, lowering, packed, products, traced
+from estoc.ops import (
+    activations,
+    call,
+    fused,
+    gradients,
+    grouped_call,
+    lowering,
+    nodes,
+    packed,
+    products,
+    traced,
+    tracked,
+)
 from estoc.ops.grouped_call import PLAIN
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
-from estoc.runtime import executor
+from estoc.runtime import executor, operators
 
 _SLAB_ROWS = 128  # no block of scales is cut by a multiple of this
 _ONES = 8  # columns: the fewest 16-bit ones that TMA reads in place
@@ -47,7 +56,7 @@ def grouped_linear(
     form = plain = PLAIN[bias is not None]
     if activation is not None or interleaved:
         form, _ = fused.spell(x, weight, bias, activation, interleaved)
-    if not form.activation or not _is_tracked(inputs):
+    if not form.activation or not nodes.is_tracked(*inputs):
         return _product(form, inputs, offsets, out_dtype, options)
     if not isinstance(activation, str):
         raise UnsupportedError(
@@ -57,11 +66,6 @@ def grouped_linear(
     sums = _product(plain, inputs, offsets, out_dtype, options)
     lowering.activated(form.activation, tuple(sums.shape), weight.shape[1:], sums.dtype)
     return activations.activate(sums, activation, interleaved)
-
-
-def _is_tracked(inputs: Sequence[Any]) -> bool:
-    wanted = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    return wanted or forward_ad._current_level >= 0
 
 
 def _product(
@@ -77,8 +81,8 @@ def _product(
         return torch.ops.estoc.grouped_product(
             left, right, list(inputs[2:]), offsets, depths, out_dtype, recipe
         )
-    if _is_tracked(inputs):
-        return _Product.apply(form, out_dtype, options, offsets, *inputs)
+    if nodes.is_tracked(*inputs):
+        return _Product.record(form, out_dtype, options, offsets, *inputs)
     return grouped_call.run(form, inputs, offsets, out_dtype, options)
 
 
@@ -106,28 +110,23 @@ def _gradients(ctx: Any, a: Any, b: Any, offsets: Tensor, grad: Tensor, needs: S
     return found
 
 
-class _Product(torch.autograd.Function):
+class _Product(nodes.Node):
     @staticmethod
     def forward(ctx: Any, form: Form, out_dtype: Any, options: Any, offsets: Tensor, *inputs: Any) -> Tensor:
         result = grouped_call.run(form, inputs, offsets, out_dtype, options)
-        a, b = inputs[:2]
-        ctx.packed = [side if type(side) in PACKINGS else None for side in (a, b)]
-        # A constant weight has no gradient, which is all that x would be needed for.
-        ctx.save_for_backward(None if any(ctx.packed) else a, None if ctx.packed[1] else b, offsets)
-        ctx.dtypes, ctx.options = list(map(packed.dtype_of, inputs)), gradients.carried(options)
+        tracked.save_operands(ctx, inputs[0], inputs[1], offsets)
+        ctx.dtypes, ctx.options = list(map(packed.dtype_of, inputs)), call.carried(options)
         ctx.stand_in = executor.stand_in.get()
         return result
 
     @staticmethod
+    @nodes.on_the_same_executor
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *sides, offsets = ctx.saved_tensors
-        a, b = (whole or tensor for whole, tensor in zip(ctx.packed, sides, strict=True))
-        # Autograd may call from a thread of its own, which does not know who ran the forward pass.
-        with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
-            return None, None, None, None, *_gradients(ctx, a, b, offsets, grad, ctx.needs_input_grad[4:])
+        (a, b, offsets), (narrow, weight) = ctx.saved_tensors, ctx.packed
+        needs = ctx.needs_input_grad[4:]
+        return None, None, None, None, *_gradients(ctx, narrow or a, weight or b, offsets, grad, needs)
 
 
-@torch.library.custom_op("estoc::grouped_product", mutates_args=())
 def _operator(
     a: list[Tensor],
     b: list[Tensor],
@@ -142,8 +141,7 @@ def _operator(
     return grouped_call.run(form, inputs, offsets, out_dtype, options)
 
 
-@_operator.register_fake
-def _(
+def _blank_product(
     a: list[Tensor],
     b: list[Tensor],
     biases: list[Tensor],
@@ -164,7 +162,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtypes = [
         packed.dtype_of(each) for each in (*traced.operands(ctx.recipe, (a, b), ctx.depths), *biases)
     ]
-    ctx.counts, ctx.options = (len(a), len(b)), gradients.carried(traced.read(ctx.recipe)[2])
+    ctx.counts, ctx.options = (len(a), len(b)), call.carried(traced.read(ctx.recipe)[2])
     ctx.save_for_backward(offsets, *b, *([] if len(b) > 1 else a))
 
 
@@ -181,16 +179,12 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return [grad_a, *[None] * (first - 1)], [grad_b, *[None] * (second - 1)], biases, *[None] * 4
 
 
-_operator.register_autograd(_differentiate, setup_context=_remember)
-
-
-@torch.library.custom_op("estoc::through_experts", mutates_args=())
 def _through_experts(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:
     """grad @ weight for a quantised one, which is unpacked in slabs of every expert's rows.
 
     It is one operator, so that the compiler cannot keep the dense weight from one pass to the next.
     """
-    spelling, options = ast.literal_eval(recipe)
+    spelling, options = traced.parsed(recipe)
     whole = packed.assemble(spelling, k, weight)
     experts, n, _ = whole.shape
     # Tensor cores want 16 bits, and then the weight is rounded as that of a 16-bit model is.
@@ -209,8 +203,7 @@ def _through_experts(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor
     return total.to(grad.dtype)
 
 
-@_through_experts.register_fake
-def _(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:
+def _blank_gradient(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:
     return grad.new_empty((grad.shape[0], k))
 
 
@@ -221,3 +214,7 @@ def _rows(weight: Quantized, start: int, stop: int) -> Quantized:
         parts[name] = part[:, start // each : -(-stop // each)].contiguous() if part.dim() else part
     shape = torch.Size((weight.shape[0], stop - start, weight.shape[2]))
     return replace(weight, shape=shape, **parts)  # type: ignore[arg-type]
+
+
+operators.define("grouped_product", _operator, _blank_product, _differentiate, _remember)
+operators.define("through_experts", _through_experts, _blank_gradient)

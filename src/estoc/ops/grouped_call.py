@@ -15,11 +15,10 @@ from estoc.gemm.problem import ALIGNMENT, Factor, Groups, Matrix, Problem
 from estoc.ops import activations, call, dtypes, fused, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
+from estoc.ops.plans import planned
 from estoc.runtime import executor, memory
 
 PLAIN = {biased: fused.form(("x", "weight", *["bias"] * biased), None, False) for biased in (False, True)}
-_REMEMBERED = 2048
-_calls: dict[tuple[Any, ...], "_Call"] = {}
 
 
 def run(
@@ -29,34 +28,12 @@ def run(
 
     With a batch as b, each group of a's rows is multiplied by its own b.T. Else each gives its a.T @ b.
     """
-    key: list[Any] = [form, out_dtype, executor.stand_in.get(), *options.items()]
-    tensors: list[Tensor] = []
-    extras: tuple[Tensor, ...] = ()
-    try:
-        for x in (*inputs, offsets):
-            if (kind := type(x)) in PACKINGS:
-                look, x, others = packed.unpack(x)
-                key.append(look)
-                extras += others
-            else:
-                key += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
-            tensors.append(x)
-        found = _calls.get(known := tuple(key))
-    except (AttributeError, RuntimeError, TypeError):
-        found, known = None, ()  # an option is a list, or this is no plain tensor and _Call will say so
-    if found is None:
-        found = _Call(form, inputs, offsets, out_dtype, options)
-        if len(_calls) >= _REMEMBERED:
-            _calls.clear()
-        if known:
-            _calls[known] = found
-
+    found = planned(_Call, (*inputs, offsets), form, out_dtype, *options.items())
     if found.copies:
         return run(form, list(map(_plain, inputs)), _plain(offsets), out_dtype, options)
     out = found.allocate()
     if found.launch:
-        tensors.insert(2, out)
-        found.launch([*tensors, *extras], (1, 1))
+        found.launch(packed.in_slots((*inputs, offsets), out), (1, 1))
     elif found.unfused:
         _gate_apart(form, inputs, offsets, out, options)
     elif not out.is_meta:
@@ -67,22 +44,21 @@ def run(
 class _Call:
     """What every call with the same shapes, strides, types and options shares. It keeps no tensor alive."""
 
-    def __init__(
-        self, form: Form, inputs: Sequence[Any], offsets: Tensor, out_dtype: Any, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, tensors: Sequence[Any], form: Form, out_dtype: Any, *options: tuple[str, Any]) -> None:
+        *inputs, offsets = tensors
         shape, dtype = check(form, inputs, offsets, out_dtype)
-        out, chosen = torch.empty(shape, dtype=dtype, device="meta"), read_options(options)
+        out, chosen = torch.empty(shape, dtype=dtype, device="meta"), read_options(dict(options))
         call.check_function(form, inputs)
-        self.allocate = memory.allocator(shape, out.stride(), dtype, offsets.device)
+        self.allocate = memory.allocator_like(out, offsets.device)
         runner = executor.for_device(offsets.device)
-        self.launch: call.Launch | None = None
-        self.copies, self.unfused = bool(runner) and not all(map(_is_plain, (*inputs, offsets))), False
+        self.launch: executor.Run | None = None
+        self.copies, self.unfused = bool(runner) and not all(map(_is_plain, tensors)), False
         if runner and not self.copies and (problem := lower(form, inputs, offsets, out)):
             from estoc.gemm import builder, fusion, plan  # they import Triton
 
             try:
                 choice = min(fusion.candidates(problem, runner.machine, chosen), key=builder.rank)
-                self.launch = plan.Plan(choice, runner, offsets.device, chosen.deterministic)
+                self.launch = plan.prepare(choice, runner, chosen.deterministic)
             except fusion.UnfusedError:
                 self.unfused = True
 

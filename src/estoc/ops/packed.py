@@ -264,6 +264,18 @@ def encode(problem: Problem, inputs: Sequence[Any]) -> Problem | None:
     return replace(problem, a=sides[0], b=sides[1], factors=tuple(factors), extras=extras)
 
 
+def in_slots(inputs: Sequence[Any], out: Tensor) -> tuple[Tensor, ...]:
+    """A product's tensors as launches take them: the elements of a and b, out, the rest, the other parts."""
+    a, b = inputs[:2]
+    extras: tuple[Tensor, ...] = ()
+    if type(a) in PACKINGS:
+        _, a, extras = unpack(a)
+    if type(b) in PACKINGS:
+        _, b, others = unpack(b)
+        extras += others
+    return a, b, out, *inputs[2:], *extras
+
+
 # What `unpack` said of each live operand, by its id, after a weak reference and the address of its elements.
 _unpacked: dict[int, tuple[Any, int, tuple[object, Tensor, tuple[Tensor, ...]]]] = {}
 

@@ -1,22 +1,20 @@
 """matmul, addmm and linear. Semantics and errors follow the PyTorch functions of the same names."""
 
-import contextlib
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats.sparse import Sparse
 from estoc.formats.traced import is_traced
-from estoc.ops import call, dtypes, fused, gradients, lowering, packed, traced
+from estoc.ops import call, dtypes, fused, lowering, traced, tracked
 from estoc.ops.lowering import Form
+from estoc.ops.nodes import is_tracked
 from estoc.ops.packed import PACKINGS, Operand, Share
-from estoc.runtime import executor
 
 DIRECT = frozenset((Tensor, torch.nn.Parameter, *PACKINGS))  # surely neither traced nor sharded
 MATMUL = Form(("a", "b"))
@@ -76,14 +74,16 @@ def linear(
     "geglu_tanh" or "swiglu_clamped", whose rows are all gates and then all ups unless `interleaved`; or an
     elementwise `@triton.jit` function of the sums and then of each of `extras`.
     """
-    if not (activation is extras is row_scale is column_scale is None) or interleaved:
+    if not (extras is row_scale is column_scale is None):
         given = (activation, interleaved, extras, row_scale, column_scale, residual)
         return _activated(*fused.spell(x, weight, bias, *given), out_dtype, options)
     inputs: tuple[Any, ...] = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
     form = _LINEAR[bias is not None, residual is not None]
-    return product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
+    if activation is None and not interleaved:
+        return product(form, inputs, _ONES[len(inputs)], None, out_dtype, options)
+    return _activated(fused.form(form.names, activation, interleaved), inputs, out_dtype, options)
 
 
 def _activated(form: Form, inputs: tuple[Any, ...], out_dtype: Any, options: dict[str, Any]) -> Tensor:
@@ -93,13 +93,15 @@ def _activated(form: Form, inputs: tuple[Any, ...], out_dtype: Any, options: dic
     if torch._C._is_any_autocast_enabled():
         cast, options = autocast_product(inputs, options)
         inputs = fused.uncast(form, cast, inputs)
-    tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    direct = not is_compiling() and type(inputs[0]) in DIRECT and type(inputs[1]) in DIRECT
-    if tracked or forward_ad._current_level >= 0 or (not direct and is_sharded(inputs)):
+    if not is_compiling() and type(inputs[0]) in DIRECT and type(inputs[1]) in DIRECT:
+        if not is_tracked(*inputs):
+            return call.find(form, inputs, floats, None, out_dtype, options).run(inputs, floats)
+        if (result := tracked.activated(form, inputs, out_dtype, options)) is not None:
+            return result
+    if is_tracked(*inputs) or is_sharded(inputs):
         return fused.in_steps(linear, form, inputs, out_dtype, options)
-    if not direct and (is_compiling() or any(map(is_traced, inputs))):
-        return traced.product(form, inputs, floats, None, out_dtype, options)
-    return call.run(form, inputs, floats, None, out_dtype, options)
+    run = traced.product if is_compiling() or any(map(is_traced, inputs)) else call.run
+    return run(form, inputs, floats, None, out_dtype, options)
 
 
 def product(
@@ -117,12 +119,11 @@ def product(
             return _sharded(form, inputs, floats, out, out_dtype, options)
         if is_compiling() or any(map(is_traced, inputs)):
             return traced.product(form, inputs, floats, out, out_dtype, options)
-    tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs, out)
-    if not tracked and forward_ad._current_level < 0:
-        return call.run(form, inputs, floats, out, out_dtype, options)
+    if not is_tracked(*inputs, out):
+        return call.find(form, inputs, floats, out, out_dtype, options).run(inputs, floats, out)
     if out is not None:
         raise ArgumentError("out= does not support automatic differentiation, but an argument requires grad")
-    return _Product.apply(form, floats, out_dtype, options, *inputs)
+    return tracked.Product.record(call.find(form, inputs, floats, None, out_dtype, options), floats, *inputs)
 
 
 def is_sharded(tensors: Sequence[Any]) -> bool:
@@ -168,40 +169,3 @@ def autocast_product(
     if "precision" in options and cast[0] is not inputs[0]:  # it spoke of the float32 that is gone now
         options = {**options, "precision": None}
     return cast, options
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, form: Form, floats: tuple[float, ...], out_dtype: Any, options: dict[str, Any], *inputs: Any
-    ) -> Tensor:
-        result = call.run(form, inputs, floats, None, out_dtype, options)
-        a, b = inputs[:2]
-        ctx.packed = [side if type(side) in PACKINGS else None for side in (a, b)]
-        # A constant weight has no gradient, which is all that x would be needed for.
-        ctx.save_for_backward(None if any(ctx.packed) else a, None if ctx.packed[1] else b)
-        ctx.form, ctx.floats, ctx.dtype = form, floats, packed.dtype_of(a)
-        ctx.addend_shapes = [addend.shape for addend in inputs[2:]]
-        ctx.options, ctx.stand_in = gradients.carried(options), executor.stand_in.get()
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = (side or tensor for side, tensor in zip(ctx.packed, ctx.saved_tensors, strict=True))
-        needs, alpha = ctx.needs_input_grad[4:], ctx.floats[0]
-        # Autograd may call from a thread of its own, which does not know who ran the forward pass.
-        with executor.using(*ctx.stand_in) if ctx.stand_in else contextlib.nullcontext():
-            if not ctx.packed[1]:
-                sides = gradients.of_operands(_uncast, ctx.form, a, b, grad, alpha, needs[:2], ctx.options)
-            elif needs[0]:
-                sides = gradients.through_weight(_uncast, grad, b, ctx.dtype, alpha, ctx.options), None
-            else:
-                sides = None, None
-        addends = gradients.of_addends(grad, ctx.addend_shapes, ctx.floats[1:], needs[2:])
-        return None, None, None, None, *sides, *addends
-
-
-def _uncast(*arguments: Any) -> Tensor:
-    """A product whose types are settled already."""
-    with torch._C._DisableAutocast():
-        return product(*arguments)

@@ -15,8 +15,8 @@ _MOST_WORKERS = 16
 _inherited: list[Launch] = []  # by a forked worker, since a launch cannot be pickled
 
 
-class _Recorder:
-    """An `Executor` that notes each launch, and runs nothing."""
+class Recorder(executor.Executor):
+    """It notes each launch, and runs nothing."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -34,7 +34,7 @@ def launches_of(
     calls: Iterable[Callable[[], object]], machine: Machine, device: str = "meta"
 ) -> list[Launch]:
     """What `calls`, which work on tensors of that device, would launch on `machine`."""
-    recorder = _Recorder(machine)
+    recorder = Recorder(machine)
     with executor.using(device, recorder):
         for call in calls:
             try:

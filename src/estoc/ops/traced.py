@@ -18,6 +18,7 @@ from estoc.formats.traced import TRACERS
 from estoc.ops import call, custom, fused, gradients, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
+from estoc.runtime import operators
 
 
 def product(
@@ -74,6 +75,9 @@ def literal(*items: Any) -> str:
 literal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)  # nothing may change what it returns
+
+
 @functools.lru_cache(maxsize=1024)
 def read(recipe: str) -> tuple[Form, list[str], dict[str, Any]]:
     names, transposed, matrices_only, *spellings, options = ast.literal_eval(recipe)
@@ -88,13 +92,13 @@ _form = functools.cache(Form)
 
 
 def operands(recipe: str, sides: Sequence[list[Tensor]], depths: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(
-        packed.assemble(spelling, k, parts) if spelling else parts[0]
-        for spelling, k, parts in zip(read(recipe)[1], depths, sides, strict=True)
+    (first, second), (a, b) = read(recipe)[1], sides
+    return (
+        packed.assemble(first, depths[0], a) if first else a[0],
+        packed.assemble(second, depths[1], b) if second else b[0],
     )
 
 
-@torch.library.custom_op("estoc::product", mutates_args=())
 def _product(
     a: list[Tensor],
     b: list[Tensor],
@@ -106,12 +110,11 @@ def _product(
     recipe: str,
 ) -> Tensor:
     form, _, options = read(recipe)
-    inputs = (*operands(recipe, (a, b), depths), *addends)
-    return call.run(form, inputs, (alpha, *[beta] * len(addends)), None, out_dtype, options)
+    inputs, floats = (*operands(recipe, (a, b), depths), *addends), (alpha, *[beta] * len(addends))
+    return call.find(form, inputs, floats, None, out_dtype, options).run(inputs, floats)
 
 
-@_product.register_fake
-def _(
+def _blank_product(
     a: list[Tensor],
     b: list[Tensor],
     addends: list[Tensor],
@@ -129,9 +132,8 @@ def _(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, addends, ctx.depths, ctx.alpha, ctx.beta, _, ctx.recipe = inputs
-    ctx.counts, ctx.addend_shapes = (len(a), len(b)), [addend.shape for addend in addends]
-    ctx.dtype = a[0].dtype
+    a, b, _, ctx.depths, ctx.alpha, ctx.beta, _, ctx.recipe = inputs
+    ctx.counts, ctx.dtype = (len(a), len(b)), a[0].dtype
     # A constant weight has no gradient, which is all that x would be needed for.
     ctx.save_for_backward(*([] if len(b) > 1 else a), *b)
 
@@ -145,7 +147,7 @@ def check_differentiable(form: Form) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     form, spellings, options = read(ctx.recipe)
     check_differentiable(form)
-    options, saved, (first, second) = gradients.carried(options), list(ctx.saved_tensors), ctx.counts
+    options, saved, (first, second) = call.carried(options), list(ctx.saved_tensors), ctx.counts
     needs_a, needs_b, needs = ctx.needs_input_grad[:3]
     grad_a = grad_b = None
     if not spellings[1]:
@@ -155,25 +157,26 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     elif needs_a[0]:
         recipe = literal(spellings[1], options)
         grad_a = torch.ops.estoc.through_weight(grad, saved, ctx.depths[1], ctx.dtype, ctx.alpha, recipe)
-    addends = gradients.of_addends(grad, ctx.addend_shapes, [ctx.beta] * len(needs), needs)
+    addends = gradients.of_addends(grad, [ctx.beta] * len(needs), needs)
     sides = [grad_a, *[None] * (first - 1)], [grad_b, *[None] * (second - 1)]
     return *sides, addends, *[None] * 5
 
 
-_product.register_autograd(_differentiate, setup_context=_remember)
-
-
-@torch.library.custom_op("estoc::through_weight", mutates_args=())
 def _through_weight(
     grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str
 ) -> Tensor:
     """One operator, so that the compiler cannot keep the dense weight from one pass to the next."""
-    spelling, options = ast.literal_eval(recipe)
+    spelling, options = parsed(recipe)
     return gradients.through_weight(
         call.run, grad, packed.assemble(spelling, k, weight), dtype, alpha, options
     )
 
 
-@_through_weight.register_fake
-def _(grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str) -> Tensor:
+def _blank_gradient(
+    grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str
+) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], k), dtype=dtype)
+
+
+operators.define("product", _product, _blank_product, _differentiate, _remember)
+operators.define("through_weight", _through_weight, _blank_gradient)

@@ -2,19 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from estoc import arch
-from estoc.runtime.launch import Launch
+from estoc.runtime.launch import Launch, slot_count
 
 # Takes the call's tensors and floats, which the launch's slots index.
 Run = Callable[[Sequence[Any], Sequence[float]], None]
 
 COUNTERS = 4096
+
+
+class Slots(NamedTuple):
+    """What fills the slots of launches that run in a chain."""
+
+    given: Sequence[int]  # the call's tensors, in their order; any more are ignored
+    spare: int  # one of those, which also stands in the slots that no kernel follows
+    temporaries: Mapping[int, tuple[int, torch.dtype]] = {}  # so many elements, which may be none
+    counters: int | None = None
 
 
 class Executor(Protocol):
@@ -25,6 +34,23 @@ class Executor(Protocol):
 
     def counters(self) -> Any:
         """`COUNTERS` int32 zeros that no concurrent launch shares. A kernel leaves them zero again."""
+
+    def chain(self, launches: Sequence[Launch], slots: Slots) -> Run:
+        """Prepare launches that run one after another, with temporaries that last for one call."""
+        runs, count = [self.prepare(launch) for launch in launches], slot_count(launches)
+
+        def run_all(tensors: Sequence[Any], floats: Sequence[float]) -> None:
+            held = dict(zip(slots.given, tensors, strict=False))
+            spare = held[slots.spare]
+            for slot, (size, dtype) in slots.temporaries.items():
+                held[slot] = torch.empty(size, dtype=dtype, device=spare.device) if size else spare
+            if slots.counters is not None:
+                held[slots.counters] = self.counters()
+            filled = [held.get(slot, spare) for slot in range(count)]
+            for run in runs:
+                run(filled, floats)
+
+        return run_all
 
 
 stand_in: ContextVar[tuple[str, Executor] | None] = ContextVar("stand_in", default=None)
@@ -47,7 +73,11 @@ def for_device(device: torch.device) -> Executor | None:
         return chosen[1]
     if device.type != "cuda" or torch.version.hip:
         return None
-    index = torch.cuda.current_device() if device.index is None else device.index
+    return _own_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _own_gpu(index: int) -> Executor | None:
     major, minor = torch.cuda.get_device_capability(index)
     target = arch.for_device(10 * major + minor)
     return gpu(index, target) if target else None

@@ -6,7 +6,7 @@ kernel as run-time values; any other leaf is a compile-time constant: a number, 
 floats, that are handed over on each call.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -109,6 +109,12 @@ def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, .
             yield from leaves(child, (*path, index))
     else:
         yield path, tree
+
+
+def slot_count(launches: Sequence[Launch], kinds: Any = Pointer | TensorMap) -> int:
+    """How many tensors, or with `Float` how many floats, their slots index."""
+    arguments = (leaf for launch in launches for _, leaf in leaves(launch.args))
+    return 1 + max((leaf.slot for leaf in arguments if isinstance(leaf, kinds)), default=-1)
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+# Whether two tensors are views of one storage, which addresses cannot say of meta tensors.
+shared = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -22,3 +25,7 @@ def allocator(
         device.index,
     )
     return lambda: quick(shape, strides, dtype) if current() == index else anywhere()
+
+
+def allocator_like(blank: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
+    return allocator(blank.shape, blank.stride(), blank.dtype, device)

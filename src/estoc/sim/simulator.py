@@ -26,7 +26,7 @@ from estoc.sim.tensor import Tensor
 from estoc.sim.translate import unwrap
 
 
-class Simulator:
+class Simulator(executor.Executor):
     """An `Executor` for `target`, with `sms` SMs and room for `resident` blocks at once (one per SM)."""
 
     def __init__(

@@ -1,0 +1,49 @@
+"""What estoc's autograd functions share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from estoc.runtime import executor
+
+
+class Node(torch.autograd.Function):
+    @classmethod
+    def record(cls, *arguments: Any) -> Any:
+        """`apply`, without the Python around it that only `torch.func` needs."""
+        if torch._C._are_functorch_transforms_active():
+            return cls.apply(*arguments)
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
+
+def on_the_same_executor(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd may call from a thread of its own, so the forward pass notes `ctx.stand_in`."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *grads: Any) -> Any:
+        if ctx.stand_in is None:
+            return backward(ctx, *grads)
+        with executor.using(*ctx.stand_in):
+            return backward(ctx, *grads)
+
+    return run
+
+
+def is_tracked(*inputs: Any) -> bool:
+    """Whether autograd, in either mode, must see a call on these."""
+    if torch.is_grad_enabled():
+        for each in inputs:
+            if getattr(each, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
+
+
+def is_final(grad: Any) -> bool:
+    """Whether a backward pass may go straight to kernels, since nothing differentiates or traces it."""
+    if is_compiling() or torch.is_grad_enabled():
+        return False
+    return type(grad) is torch.Tensor and forward_ad._current_level < 0

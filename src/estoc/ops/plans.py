@@ -1,0 +1,50 @@
+"""The one cache of all that depends only on a call's shapes, strides, types and options."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from estoc.ops.packed import PACKINGS, unpack
+from estoc.runtime import executor
+
+_REMEMBERED = 4096
+_plans: dict[tuple[Any, ...], Any] = {}
+
+# "tf32" or "ieee", whichever of PyTorch's interfaces set it. Its public getters refuse a mix of them.
+float32_setting = torch._C._get_fp32_precision_getter
+_FLOAT32 = torch.float32
+
+Plan = TypeVar("Plan")
+
+
+def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> Plan:
+    """`make(operands, *rest)`, once for all operands that look alike. A plan must keep no tensor alive."""
+    looks: list[Any] = [make, rest, executor.stand_in.get()]
+    try:
+        for x in operands:
+            if x is None:
+                looks.append(None)
+            elif (kind := type(x)) in PACKINGS:
+                looks.append(unpack(x)[0])
+            else:
+                looks += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
+        if getattr(operands[0], "dtype", None) is _FLOAT32:
+            looks.append(float32_setting("cuda", "matmul"))
+        return _plans[key := tuple(looks)]
+    except KeyError:
+        pass
+    except (AttributeError, RuntimeError, TypeError):
+        key = ()  # an option is a list, or this is no plain tensor and `make` will say so
+    plan = make(operands, *rest)
+    if len(_plans) >= _REMEMBERED:
+        for stale in list(_plans)[: _REMEMBERED // 4]:
+            _plans.pop(stale, None)
+    if key:
+        _plans[key] = plan
+    return plan
+
+
+def forget() -> None:
+    """Plan every call afresh."""
+    _plans.clear()
