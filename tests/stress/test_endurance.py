@@ -106,7 +106,7 @@ def new_calls(memory, rows, rng):
     ]
 
 
-class Idle:
+class Idle(executor.Executor):
     """An executor that keeps nothing and runs nothing."""
 
     machine = arch.Machine.typical(arch.resolve("sm_90a"))
@@ -132,8 +132,8 @@ def held(device):
 
 def test_new_shapes_and_addresses_leave_memory_flat(monkeypatch):
     """100,000 calls on 4,000 shapes. Without a GPU, fewer are planned and nothing is launched."""
-    for module in ("ops.call", "ops.grouped_call", "ops.attention_call", "formats.plans"):
-        monkeypatch.setattr(f"estoc.{module}._REMEMBERED", 4)  # so that they are full from the start
+    for module in ("ops.plans", "formats.plans"):
+        monkeypatch.setattr(f"estoc.{module}._REMEMBERED", 12)  # so that they are full from the start
     monkeypatch.setattr("estoc.fmha.plan._build_for_other_lengths", lambda *arguments: None)
     device, shapes, repeats = ("cuda", 1000, 25) if has_gpu() else ("meta", 60, 1)
     memory, rng = torch.zeros(4 * MIB, dtype=BF16, device=device), random.Random(0)

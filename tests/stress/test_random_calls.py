@@ -55,11 +55,17 @@ class Rationed:
         self.inner, self.machine, self.counters = inner, inner.machine, inner.counters
         self.kernels, self.tiles, self.open = set(), set(), True
 
-    def prepare(self, launch):
+    def admit(self, launch):
         if (key := cache.key(launch)) not in self.kernels and not self.open:
             raise NewKernelError
         self.kernels.add(key)
-        return self.inner.prepare(launch)
+        return launch
+
+    def prepare(self, launch):
+        return self.inner.prepare(self.admit(launch))
+
+    def chain(self, launches, slots):
+        return self.inner.chain(list(map(self.admit, launches)), slots)
 
     @contextlib.contextmanager
     def serving(self, device):

@@ -45,9 +45,14 @@ def parts(sums: Tensor, name: str, interleaved: bool) -> list[Tensor]:
     return [sums[..., 0::2], sums[..., 1::2]] if interleaved else [sums[..., :half], sums[..., half:]]
 
 
-def with_pytorch(sums: Tensor, name: str, interleaved: bool) -> Tensor:
-    wide = sums.to(torch.promote_types(sums.dtype, torch.float32))
-    return IN_PYTORCH[name](*parts(wide, name, interleaved)).to(sums.dtype)
+def with_pytorch(sums: Sequence[Tensor], name: str, interleaved: bool) -> Tensor:
+    """Here and below, `sums` are one tensor, or the gates and the ups apart."""
+    wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in sums]
+    return IN_PYTORCH[name](*_inputs(wide, name, interleaved)).to(sums[0].dtype)
+
+
+def _inputs(sums: Sequence[Tensor], name: str, interleaved: bool) -> Sequence[Tensor]:
+    return parts(sums[0], name, interleaved) if len(sums) == 1 else sums
 
 
 def activate(sums: Tensor, name: Any, interleaved: bool = False) -> Tensor:
@@ -57,77 +62,90 @@ def activate(sums: Tensor, name: Any, interleaved: bool = False) -> Tensor:
     if not isinstance(name, str):
         rule = "an activation of your own has no gradient, and takes no DTensors"
         raise UnsupportedError(rule, "torch.no_grad() and plain tensors, or a built-in activation")
-    if is_traced(sums) or type(sums) is not Tensor or not planned(_has_kernel, (sums,)):
+    return _activate((sums,), name, interleaved)
+
+
+def gate(name: str, gates: Tensor, ups: Tensor) -> Tensor:
+    """As `activate`, for a gated function of two tensors."""
+    return _activate((gates, ups), name, False)
+
+
+def _activate(sums: Sequence[Tensor], name: str, interleaved: bool) -> Tensor:
+    if any(map(is_traced, sums)) or not planned(_has_kernel, sums):
         return with_pytorch(sums, name, interleaved)
-    return _Activate.record(sums, name, interleaved)
+    if nodes.is_tracked(*sums):
+        return _Activate.record(name, interleaved, *sums)
+    return forward(sums, name, interleaved)
 
 
-def _has_kernel(tensors: Sequence[Tensor]) -> bool:
-    (sums,) = tensors
-    return bool(sums.dtype in dtypes.FLOATS and sums.numel() and executor.for_device(sums.device))
+def _has_kernel(sums: Sequence[Tensor]) -> bool:
+    first = sums[0]
+    if {(type(each), each.shape, each.dtype, each.device) for each in sums} != {
+        (Tensor, first.shape, first.dtype, first.device)
+    }:
+        return False
+    return bool(first.dtype in dtypes.FLOATS and first.numel() and executor.for_device(first.device))
 
 
 class _Activate(nodes.Node):
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, name: str, interleaved: bool) -> Tensor:
-        ctx.save_for_backward(sums)
+    def forward(ctx: Any, name: str, interleaved: bool, *sums: Tensor) -> Tensor:
+        ctx.save_for_backward(*sums)
         ctx.manner, ctx.stand_in = (name, interleaved), executor.stand_in.get()
         return forward(sums, name, interleaved)
 
     @staticmethod
     @nodes.on_the_same_executor
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return backward(grad, *ctx.saved_tensors, *ctx.manner), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *backward(grad, ctx.saved_tensors, *ctx.manner)
 
 
-def forward(sums: Tensor, name: str, interleaved: bool) -> Tensor:
+def forward(sums: Sequence[Tensor], name: str, interleaved: bool) -> Tensor:
     """One launch, which autograd does not see."""
-    return planned(_along_rows, (sums,), name, interleaved)(sums)
+    return planned(_along_rows, sums, name, interleaved, False)(sums)[0]
 
 
-def backward(grad: Tensor, sums: Tensor, name: str, interleaved: bool) -> Tensor:
-    """The gradient of the sums."""
-    if torch.is_grad_enabled():  # for a second derivative
-        return torch.autograd.grad(with_pytorch(sums, name, interleaved), sums, grad, create_graph=True)[0]
-    return planned(_along_rows, (grad, sums), name, interleaved)(grad, sums)
+def backward(grad: Tensor, sums: Sequence[Tensor], name: str, interleaved: bool) -> Sequence[Tensor]:
+    """The gradient of each of the sums."""
+    if not torch.is_grad_enabled():
+        return planned(_along_rows, tensors := (grad, *sums), name, interleaved, True)(tensors)
+    # For a second derivative. One tensor may be both gates and ups, so each gets a place of its own.
+    own = [each.view_as(each).requires_grad_() for each in sums]
+    return torch.autograd.grad(with_pytorch(own, name, interleaved), own, grad, create_graph=True)
 
 
 def write(sums: Tensor, name: str, interleaved: bool, residuals: Sequence[Tensor], out: Tensor) -> None:
     """out = function(sums) + residuals, which are all matrices."""
-    launch(name, False, parts(sums, name, interleaved), residuals, [out])
+    tensors = [*(inputs := parts(sums, name, interleaved)), *residuals, out]
+    planned(_prepared, tensors, name, False, len(inputs), len(residuals))(tensors, ())
 
 
-def launch(name: str, backward: bool, *groups: Sequence[Tensor]) -> None:
-    """On matrices: the function's inputs, what is added to its result, and its outputs."""
-    tensors = [*groups[0], *groups[1], *groups[2]]
-    planned(_prepared, tensors, name, backward, len(groups[0]), len(groups[1]))(tensors, ())
-
-
-def _along_rows(tensors: Sequence[Tensor], name: str, interleaved: bool) -> Callable[..., Tensor]:
+def _along_rows(
+    tensors: Sequence[Tensor], name: str, interleaved: bool, backward: bool
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """From the sums to the output, or from the output's gradient and the sums to theirs."""
-    *grad, sums = matrices = [each.resolve_neg().reshape(-1, each.shape[-1]) for each in tensors]
-    if any(each.is_neg() for each in tensors) or not all(map(memory.shared, matrices, tensors)):
-        return lambda *given: _from_copies(given, name, interleaved)
-    gated, width = name in GATED, sums.shape[1]
-    shape = (*tensors[-1].shape[:-1], width // 2 if gated and not grad else width)
-    blank = torch.empty(shape, dtype=sums.dtype, device="meta")
-    allocate, rows = (
-        memory.allocator_like(blank, sums.device),
-        blank.view(len(sums), -1),
-    )
-    inputs, outputs = parts(sums, name, interleaved), parts(rows, name, interleaved) if grad else [rows]
-    run = _prepared([*grad, *inputs, *outputs], name, bool(grad), len(grad) + len(inputs), 0)
+    matrices = [each.resolve_neg().reshape(-1, each.shape[-1]) for each in tensors]
+    if not all(map(memory.shared, matrices, tensors)):
+        return lambda given: _from_copies(given, name, interleaved, backward)
+    sums = matrices[backward:]
+    inputs = _inputs(sums, name, interleaved)
+    rows = torch.empty((sums if backward else inputs)[0].shape, dtype=sums[0].dtype, device="meta")
+    allocate = memory.allocator_like(rows.view(*tensors[0].shape[:-1], -1), sums[0].device)
+    count, halved = len(sums) if backward else 1, len(inputs) > len(sums)
+    outputs = _inputs([rows] * count, name, interleaved) if backward else [rows]
+    run = _prepared([*matrices[:backward], *inputs, *outputs], name, backward, backward + len(inputs), 0)
     # A launch takes only addresses, so a tensor serves for its gates, and only the ups need a view.
-    up, up_grad = _view_like(inputs[-1], sums), _view_like(outputs[-1], rows)
-    ungated, backwards = not gated, bool(grad)
+    up, up_grad = _view_like(inputs[-1], sums[-1]), _view_like(outputs[-1], rows)
 
-    def plan(*given: Tensor) -> Tensor:
-        result = allocate()
-        if ungated:
-            run((*given, result), ())
+    def plan(given: Sequence[Tensor]) -> list[Tensor]:
+        results = [allocate()] if count == 1 else [allocate(), allocate()]
+        if not halved:
+            run((*given, *results), ())
+        elif backward:
+            run((*given, up(given[1]), *results, up_grad(results[0])), ())
         else:
-            run((*given, up(given[-1]), result, up_grad(result) if backwards else result), ())
-        return result
+            run((*given, up(given[0]), *results), ())
+        return results
 
     return plan
 
@@ -138,9 +156,9 @@ def _view_like(view: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda tensor: torch._C._dynamo.guards._reinterpret_tensor(tensor, *layout)  # type: ignore[attr-defined]
 
 
-def _from_copies(tensors: Sequence[Tensor], name: str, interleaved: bool) -> Tensor:
+def _from_copies(tensors: Sequence[Tensor], *manner: Any) -> list[Tensor]:
     copies = [each.resolve_neg().contiguous() for each in tensors]
-    return planned(_along_rows, copies, name, interleaved)(*copies)
+    return planned(_along_rows, copies, *manner)(copies)
 
 
 def _prepared(

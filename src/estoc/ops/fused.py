@@ -111,7 +111,7 @@ def finish(activation: Activation, sums: Tensor, addends: Sequence[Tensor]) -> T
     for index, addend in enumerate(addends[: activation.before]):
         sums = sums * addend.to(sums.dtype) if index < activation.scales else sums + addend.to(sums.dtype)
     if isinstance(function, str):
-        sums = activations.with_pytorch(sums, function, activation.interleaved)
+        sums = activations.with_pytorch([sums], function, activation.interleaved)
     elif function is not None:
         extras = (each.expand(sums.shape) for each in addends[activation.before : ends])
         sums = custom.evaluate(function, [sums, *extras])

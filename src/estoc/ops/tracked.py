@@ -55,14 +55,14 @@ class _Activated(nodes.Node):
         sums = first.run(inputs, floats)
         _remember(ctx, first, floats, inputs, sums)
         ctx.set_materialize_grads(False)
-        return activations.forward(sums, *ctx.manner), sums
+        return activations.forward((sums,), *ctx.manner), sums
 
     @staticmethod
     @nodes.on_the_same_executor
     def backward(ctx: Any, grad: Tensor | None, direct: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b, sums = ctx.saved_tensors
         if grad is not None:
-            grad = activations.backward(grad, sums, *ctx.manner)
+            (grad,) = activations.backward(grad, (sums,), *ctx.manner)
             direct = grad if direct is None else grad + direct
         if direct is None:
             return (None,) * len(ctx.needs_input_grad)

@@ -1,0 +1,97 @@
+"""Backward passes that are planned once must still follow each call's own tensors."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from support import assert_exact
+from torch.utils.checkpoint import checkpoint
+
+import estoc
+from estoc.ops import activations
+
+
+def gradients(function, inputs, grad):
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    return torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def assert_gradients(ours, stock, inputs, grad):
+    wanted = gradients(stock, [each.double() for each in inputs], grad.double())
+    for found, each in zip(gradients(ours, inputs, grad), wanted, strict=True):
+        assert_exact(found, each)
+
+
+def test_a_plan_made_on_one_tensor_serves_three(hopper):
+    a = hopper.integers(16, 16).requires_grad_()
+    estoc.matmul(a, a).backward(a.detach())
+    a, b, grad = (hopper.integers(16, 16) for _ in range(3))
+    assert_gradients(estoc.matmul, torch.matmul, (a, b), grad)
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_operands_by_columns_beside_a_batch(hopper, batch):
+    a, b = hopper.integers(16, 8).T, hopper.integers(*batch, 24, 16).mT
+    assert_gradients(estoc.matmul, torch.matmul, (a, b), hopper.integers(*batch, 8, 24))
+
+
+def test_hooks_may_give_back_another_layout(hopper):
+    def hooked(*inputs):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: each.mT.contiguous(), lambda each: each.mT
+        ):
+            return estoc.linear(*inputs, activation="relu")
+
+    def stock(*inputs):
+        return torch.nn.functional.linear(*inputs).relu()
+
+    def plain(*inputs):
+        return estoc.linear(*inputs, activation="relu")
+
+    inputs, grad = (
+        (hopper.integers(2, 8, 16), hopper.integers(24, 16), hopper.integers(24)),
+        hopper.integers(2, 8, 24),
+    )
+    for ours in (plain, hooked, lambda *inputs: checkpoint(plain, *inputs, use_reentrant=False)):
+        assert_gradients(ours, stock, inputs, grad)
+
+
+def test_a_retained_graph_runs_again_and_no_plan_keeps_a_tensor(hopper):
+    x, weight, grad = hopper.integers(8, 16).requires_grad_(), hopper.integers(32, 16), hopper.integers(8, 16)
+    y = estoc.linear(x, weight, activation="swiglu")
+    assert y.grad_fn.next_functions[0][0].variable is x
+    first, second = (torch.autograd.grad(y, x, grad, retain_graph=keep)[0] for keep in (True, False))
+    assert torch.equal(first, second)
+    watched = [weakref.ref(each) for each in (x, weight, grad, y, first)]
+    del x, weight, grad, y, first
+    gc.collect()
+    assert not any(each() is not None for each in watched)
+
+
+def test_a_changed_weight_is_noticed(hopper):
+    x, weight = hopper.integers(8, 16).requires_grad_(), hopper.integers(24, 16)
+    y = estoc.linear(x, weight, activation="relu")
+    weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("how", ["apart", "the same", "fused"])
+def test_derivatives_of_a_gate(hopper, how, order):
+    def derivatives(gate, linear, dtype):
+        a, b = (each.to(dtype).requires_grad_() for each in inputs)
+        y = linear(a, b[0]) if how == "fused" else gate(a, b if how == "apart" else a)
+        leaves = (a,) if how == "the same" else (a, b)
+        found = torch.autograd.grad(y.square().sum(), leaves, create_graph=order == 2)
+        return y, *(found if order == 1 else torch.autograd.grad(found[0].square().sum(), leaves))
+
+    inputs, stock = torch.randn(2, 2, 8, 16, device=hopper.device) / 2, activations.IN_PYTORCH["swiglu"]
+    found = derivatives(
+        lambda a, b: activations.gate("swiglu", a, b),
+        lambda a, b: estoc.linear(a, b, activation="swiglu"),
+        torch.float32,
+    )
+    wanted = derivatives(stock, lambda a, b: stock(*(a @ b.T).chunk(2, -1)), torch.float64)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4, check_dtype=False)
