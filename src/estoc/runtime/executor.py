@@ -40,7 +40,7 @@ class Executor(Protocol):
         runs, count = [self.prepare(launch) for launch in launches], slot_count(launches)
 
         def run_all(tensors: Sequence[Any], floats: Sequence[float]) -> None:
-            held = dict(zip(slots.given, tensors, strict=False))
+            held = dict(zip(slots.given, tensors[: len(slots.given)], strict=True))
             spare = held[slots.spare]
             for slot, (size, dtype) in slots.temporaries.items():
                 held[slot] = torch.empty(size, dtype=dtype, device=spare.device) if size else spare
