@@ -6,13 +6,18 @@ import torch
 
 import estoc
 from estoc import arch
-from estoc.ops.rehearsal import Recorder
+from estoc.ops import rehearsal
 from estoc.runtime import executor
+
+
+class Recorder(rehearsal.Recorder):
+    def __init__(self, target):
+        super().__init__(arch.Machine.typical(arch.resolve(target)))
 
 
 @contextlib.contextmanager
 def recording(target, device="cpu"):
-    recorder = Recorder(arch.Machine.typical(arch.resolve(target)))
+    recorder = Recorder(target)
     with executor.using(device, recorder):
         yield recorder.launches
 
