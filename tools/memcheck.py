@@ -23,11 +23,20 @@ from stress.examples import EXAMPLES, Maker
 INSIDE = "--inside"
 
 
+class Apart(executor.Executor):
+    """The GPU, but with each temporary in an allocation of its own. It would otherwise join a call's."""
+
+    def __init__(self) -> None:
+        gpu = executor.for_device(torch.device("cuda"))
+        self.machine, self.prepare, self.counters = gpu.machine, gpu.prepare, gpu.counters
+
+
 def launch_all() -> None:
-    for name, example in EXAMPLES.items():
-        print(name, flush=True)
-        example(Maker("cuda"))()
-        torch.cuda.synchronize()
+    with executor.using("cuda", Apart()):
+        for name, example in EXAMPLES.items():
+            print(name, flush=True)
+            example(Maker("cuda"))()
+            torch.cuda.synchronize()
 
 
 def sanitize(program: str = "compute-sanitizer") -> int:

@@ -29,6 +29,7 @@ def test_the_executor_is_that_of_the_tensors_device_and_not_the_current_one(monk
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
     monkeypatch.setattr(executor, "gpu", lambda index, target: SimpleNamespace(index=index, sm=target.sm))
+    monkeypatch.setattr(executor, "_own_gpu", executor._own_gpu.__wrapped__)  # keeps them out of its cache
     found = [executor.for_device(torch.device(name)) for name in ("cuda:1", "cuda:0", "cuda")]
     assert [(each.index, each.sm) for each in found] == [(1, 86), (0, 90), (0, 90)]
 
