@@ -11,7 +11,7 @@ from torch.nn import Module
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats import catalog
 from estoc.formats.sparse import Sparse, sparsify
-from estoc.nn import layers
+from estoc.nn import gated, layers
 from estoc.nn.layers import Linear, PackedLinear, TransposedLinear
 from estoc.nn.weight import PackedWeight
 from estoc.ops import dtypes, products, samples
@@ -79,6 +79,8 @@ def convert(
             raise ArgumentError(f"{chosen[group[0]] or 'the model'}: {error}") from None
         for layer in group:
             make_packed(layer, weight, activations, options)
+    for module in model.modules():
+        gated.fuse(module, chosen)
     leave_fused_paths(model)
     return model
 

@@ -1,0 +1,77 @@
+"""One launch for the `act_fn(gate) * up` of a block in transformers' style, and one for its gradient."""
+
+import contextlib
+import functools
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from estoc.ops import activations
+
+_LAYERS = ("gate_proj", "up_proj", "down_proj")
+_GATES = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu_tanh"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def fuse(block: Any, converted: Any) -> None:
+    """If `block` is such a one, and its layers are among the `converted`."""
+    kind: Any = type(block)
+    if all(block._modules.get(name) in converted for name in _LAYERS) and _is_gated(kind):
+        block.__class__ = _fused(kind)
+
+
+class _Formula(str):
+    def __mul__(self, other: Any) -> "_Formula":
+        return _Formula(f"{self} * {other}")
+
+
+def _is_gated(kind: Any) -> bool:
+    """Its `forward` must take one input and name nothing but the four steps. It is then run on symbols."""
+    steps = {name: lambda x, name=name: _Formula(f"{name}({x})") for name in (*_LAYERS, "act_fn")}
+    code = getattr(kind.forward, "__code__", None)
+    if not code or set(code.co_names) != steps.keys() or code.co_freevars:
+        return False
+    with contextlib.suppress(TypeError):
+        formula = kind.forward(SimpleNamespace(**steps), _Formula("x"))
+        only_input = len(inspect.signature(kind.forward).parameters) == 2
+        return only_input and formula == "down_proj(act_fn(gate_proj(x)) * up_proj(x))"
+    return False
+
+
+@functools.cache
+def _fused(kind: Any) -> Any:
+    """A subclass of the same name, since transformers and FSDP look for blocks by name."""
+
+    class Fused(kind):
+        def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            (x,), name = (*args, *kwargs.values()), None if is_compiling() else _gate_of(self.act_fn)
+            gates, ups = self.gate_proj(x), self.up_proj(x)
+            if name and gates.shape == ups.shape and gates.dtype == ups.dtype:
+                return self.down_proj(activations.gate(name, gates, ups))
+            return self.down_proj(self.act_fn(gates) * ups)
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _blank, (kind,), self.__getstate__()
+
+    Fused.__name__ = kind.__name__
+    return Fused
+
+
+def _blank(kind: Any) -> Any:
+    return object.__new__(_fused(kind))
+
+
+def _gate_of(function: Any) -> str | None:
+    """None unless it is known, and nothing watches its calls."""
+    kind = type(function)
+    if not isinstance(function, Module) or not kind.__module__.startswith(("torch.nn.", "transformers.")):
+        return None
+    watched = (
+        any(getattr(function, each) for each in _HOOKS) or torch.nn.modules.module._has_any_global_hook()
+    )
+    return None if watched else _GATES.get(kind.__name__)
