@@ -54,7 +54,9 @@ def microseconds(
     backend: Backend, config: Config, problem: Problem, shares: Deferred, machine: Machine
 ) -> float:
     """The mean over a few sizes of group, so that no tile wins by fitting the average one exactly."""
-    return statistics.fmean(
+    # As measured on an H100, groups gain nothing from clusters, and more than batches do from ping-pong.
+    factor = (1.1 if config.blocks > 1 else 1) * (0.92 if config.schedule == "pingpong" else 1)
+    return factor * statistics.fmean(
         backend.microseconds(config, each, shares.settled(Grid.over(each, config.cluster_tile)), machine)
         for each in _outcomes(problem)
     )
