@@ -40,6 +40,6 @@ def test_the_plain_triton_peer_multiplies(layout, monkeypatch):
 
 
 def test_costs_are_compared_with_the_fastest_peer():
-    spent = {harness.OURS: timing.Costs(2, 8), "slow": timing.Costs(9, 9), "fast": timing.Costs(3, 4)}
+    spent = {harness.OURS: timing.Costs(2, 8 << 20), "slow": timing.Costs(9, 9), "fast": timing.Costs(3, 4)}
     result = harness.Result("suite", "", 0, "", {harness.OURS: 1, "slow": 3, "fast": 2}, [], {}, 0, spent)
-    assert [next(column.cells) for column in harness.costs([result]).columns][1::2] == ["1.50", "0.50"]
+    assert [next(column.cells) for column in harness.costs([result]).columns][1::2] == ["1.50", "8"]

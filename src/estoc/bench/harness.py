@@ -179,18 +179,17 @@ def summary(results: Sequence[Result]) -> Table:
 
 
 def costs(results: Sequence[Result]) -> Table:
-    """Against the peer that was fastest on the GPU."""
-    table = Table("Suite", "Host time", "Worst", "Peak memory", "Worst", title="Peer's / ours", box=None)
+    """Against the peer that was fastest on the GPU. cuBLAS's own workspace is not counted."""
+    table = Table("Suite", "Host time, peer's / ours", "Worst", "Most MiB beyond the peer's", box=None)
     for suite in dict.fromkeys(result.suite for result in results if len(result.costs) > 1):
         pairs = [
             (each.costs[min(each.costs.keys() - {OURS}, key=each.microseconds.__getitem__)], each.costs[OURS])
             for each in results
             if each.suite == suite and len(each.costs) > 1
         ]
-        columns = [[peer[index] / ours[index] for peer, ours in pairs] for index in range(2)]
-        table.add_row(
-            suite, *(f"{pick(each):.2f}" for each in columns for pick in (statistics.geometric_mean, min))
-        )
+        ratios = [peer.host_microseconds / ours.host_microseconds for peer, ours in pairs]
+        more = max(ours.peak_bytes - peer.peak_bytes for peer, ours in pairs) / 2**20
+        table.add_row(suite, f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}", f"{more:.0f}")
     return table
 
 
