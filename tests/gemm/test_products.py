@@ -34,7 +34,7 @@ def test_layouts_and_output_orders(site, layout, by_columns, m, n, k, margin):
     a, b = site.integers(m, k), site.integers(k, n)
     a, b = (x if letter == "T" else column_major(x) for x, letter in zip((a, b), layout, strict=True))
     out, untouched = guarded(site, m, n, a.dtype, margin, by_columns)
-    assert estoc.matmul(a, b, out=out) is out
+    assert estoc.matmul(a, b, out=out, splits=1) is out  # which keeps the thin schedule out
     assert_product(out, a, b)
     assert untouched()
 
@@ -195,14 +195,15 @@ def cut(site, rows, cols, transposed, offset, padding, step):
     return view.T if transposed else view
 
 
-def test_views_with_any_strides_among_nans(site):
+@pytest.mark.parametrize("how", [{"splits": 1}, {"schedule": "thin"}], ids=str)
+def test_views_with_any_strides_among_nans(site, how):
     sizes = st.integers(1, 70) | st.integers(250, 300)
 
     @settings(max_examples=25)
     @given(sizes, sizes, sizes, CUTS, CUTS)
     def check(m, n, k, left, right):
         a, b = cut(site, m, k, *left), cut(site, k, n, *right)
-        assert_product(estoc.matmul(a, b), a, b)
+        assert_product(estoc.matmul(a, b, **how), a, b)
 
     check()
 

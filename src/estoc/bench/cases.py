@@ -79,6 +79,9 @@ def products(operands: str, backend: str, device: str) -> Iterator[Case]:
     if operands == "dense":
         yield from _with_addends(backend, device, shape)
         yield _gated(linear(OPERANDS["dense"][0], device, shape, "TN", backend=backend))
+    if operands in ("dense", "fp32") and backend == "portable":
+        for thin in ((m, 9, 13), (1, n + 3, k + 5), (9, 13, 50 * k)):
+            yield linear(OPERANDS[operands][0], device, thin, "TN", schedule="thin")
     if operands == "fp32":
         yield from _every_piece(backend, device)
     if operands in ("fp32", "fp8"):

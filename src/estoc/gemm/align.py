@@ -1,5 +1,6 @@
 """Copy operands whose lines do not start on 16 bytes into ones that do. One launch copies both."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -41,9 +42,10 @@ class Align:
     pairs: tuple[tuple[Matrix, Matrix], ...]
 
     def microseconds(self, machine: Machine) -> float:
-        """The copy runs at the memory's speed, writes included."""
+        """The copy runs at the memory's speed, writes included, unless short lines leave its blocks idle."""
         size = sum(self.problem.bytes_of(source) for source, _ in self.pairs)
-        return 0.7 + 2 * size / (machine.target.chip.gbytes_per_s * 900)
+        blocks = sum(_blocks(self.problem, _as_lines(source)) for source, _ in self.pairs)
+        return 0.7 + max(2 * size / (machine.target.chip.gbytes_per_s * 900), 0.2 * blocks / machine.sms)
 
     def launch(self, target: Target) -> Launch:
         copies = [_copy(self.problem, _as_lines(source), _as_lines(copy)) for source, copy in self.pairs]
@@ -83,6 +85,11 @@ def aligned(problem: Problem, matrix: Matrix, slot: int) -> Matrix:
 
 def _as_lines(matrix: Matrix) -> Matrix:
     return matrix if matrix.fast_axis else matrix.transposed()
+
+
+def _blocks(problem: Problem, lines: Matrix) -> int:
+    across = cdiv(lines.shape[1] * lines.dtype.itemsize, 8 * _WORDS.value)
+    return math.prod(problem.copies(lines)) * cdiv(lines.shape[0], _LINES.value) * across
 
 
 def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:

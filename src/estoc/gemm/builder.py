@@ -17,6 +17,8 @@ from estoc.gemm.mapped import MOST_RAGGED
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.partition import Grid, Partition
 from estoc.gemm.portable import backend as portable
+from estoc.gemm.portable import thin
+from estoc.gemm.portable.by_warps import ByWarps
 from estoc.gemm.problem import MAX_EXTENT, Matrix, Problem
 from estoc.gemm.reading import Pass
 from estoc.gemm.sparse.hopper import HopperSparse
@@ -28,6 +30,7 @@ from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
 
 _PROMISING = 1.5  # a tile's time, over the best tile's
+_THIN = thin.Thin()
 
 # Of those with one name, the first that does not refuse a product serves it.
 _MAINLOOPS: tuple[Backend, ...] = (
@@ -38,6 +41,7 @@ _MAINLOOPS: tuple[Backend, ...] = (
     PortableSparse(),
     Expanding(),
     PortableSplit(),
+    ByWarps(),
     *portable.MAINLOOPS,
 )
 
@@ -78,13 +82,23 @@ def rank(choice: Choice) -> tuple[bool, float]:
 def candidates(problem: Problem, machine: Machine, options: Options) -> Iterator[Choice]:
     _check_sizes(problem)
     _check_integer_sums(problem)
+    thin_rule = _THIN.refusal(replace(problem, precision=options.precision), machine.target)
+    if options.schedule == "thin":
+        if thin_rule or options.batch_invariant or options.backend not in (None, _THIN.name):
+            rule = thin_rule or "the thin schedule is the portable backend's, and is not batch-invariant"
+            raise UnsupportedError(rule, "the same call without a schedule")
+        return _priced(_THIN, problem, machine, options)
     refusals = []
     for precision in (None,) if problem.groups else default.precisions(problem, machine, options):
         asked = replace(problem, precision=precision, fast_accum=options.fast_accum, swap=options.swap)
         try:
-            return iter(_in_slabs(pick_backend(asked, machine, options), asked, machine, options))
+            choices = _in_slabs(pick_backend(asked, machine, options), asked, machine, options)
         except UnsupportedError as error:
             refusals.append(error)
+            continue
+        if not thin_rule and thin.competes(problem, options, copies=bool(choices[0].passes)):
+            choices += _priced(_THIN, problem, machine, options)
+        return iter(choices)
     raise refusals[0]
 
 

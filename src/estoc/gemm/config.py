@@ -10,7 +10,7 @@ from estoc.gemm.problem import Kind, Problem
 from estoc.gemm.reading import Reading
 from estoc.runtime.launch import Launch
 
-KernelSchedule = Literal["cooperative", "pingpong", "multistage", "one_sm", "two_sm"]
+KernelSchedule = Literal["cooperative", "pingpong", "multistage", "thin", "one_sm", "two_sm"]
 
 
 @dataclass(frozen=True)

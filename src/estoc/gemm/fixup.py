@@ -53,7 +53,8 @@ def argument(
     # The last block adds up a tiny tile sooner than it could tell others to.
     tiny = rows * cols <= _TINY and problem.kind in ("weight_only", "narrow")
     slice_cols = cols if tiny else max(8, epilogues.least_cols(problem), triton.next_power_of_2(cols) // 8)
-    depth = 4 if tiny else max(2, registers * 128 // (rows * slice_cols))
+    slice_cols = min(slice_cols, cols)
+    depth = 4 if tiny else max(2, min(32, registers * 128 // (rows * slice_cols)))
     never = 1 << 30
     numbers = (
         partition.units,

@@ -18,7 +18,7 @@ from estoc.runtime.compiler import Binary
 from estoc.runtime.launch import Launch
 
 # Between them these see the whole menu.
-_SHAPES = ((4096, 4096, 4096), (4096, 1024, 4096), (16, 4096, 4096), (4096, 4096, 512), (16, 256, 512))
+_SHAPES = (*((m, 4096, 4096) for m in (4096, 16, 1)), (4096, 1024, 4096), (4096, 4096, 512), (16, 256, 512))
 # Batch, queries and keys: long and short prompts, and decoding with and without a split of the keys.
 _LENGTHS = ((4, 4096, 4096), (1, 1000, 1000), (256, 1, 1024), (1, 1, 8192))
 _KEY_HEADS = 8
@@ -59,7 +59,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Product(Job):
-    """Of `linear`. Every other product of these types and layouts gets the same kernels."""
+    """Of `linear`. Other products of these types and layouts get the same kernels, unless they are thin."""
 
     types: tuple[samples.Type, samples.Type]
     layout: str = "TN"

@@ -70,7 +70,9 @@ class Portable:
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         by_memory = machine.target.chip.shared_bytes // (config.stages * config.stage_bytes(problem) + 1024)
-        return machine.sms * max(1, min(by_memory, 8 // _warps(config)))  # 8 warps have 255 registers each
+        return machine.sms * max(
+            1, min(by_memory, 8 // self.warps(config, problem))
+        )  # 8 warps have 255 registers each
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
         """From the chip's data sheet, since it has been measured on none of the chips that it serves."""
@@ -88,6 +90,17 @@ class Portable:
         memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 900)
         return 3 + (time**3 + memory**3) ** (1 / 3)
 
+    def warps(self, config: Config, problem: Problem) -> int:
+        return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4
+
+    def is_crowded(self, config: Config, problem: Problem) -> bool:
+        """Whether each thread holds so many sums that the fix-up would spill, and is left out if unused."""
+        return config.tile[0] * config.tile[1] >= 128 * 32 * self.warps(config, problem)
+
+    def registers(self, config: Config, problem: Problem) -> tuple[int | None, int]:
+        """The most that a thread may have, and how many the fix-up may load into at once."""
+        return None, 32
+
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         """What sums a piece of work, and its own arguments."""
         return multiply, ()
@@ -102,15 +115,23 @@ class Portable:
     def launch(
         self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
     ) -> Launch:
-        dependent = target.has("pdl")
+        dependent, (most, loading) = target.has("pdl"), self.registers(config, problem)
+        splits = bool(partition.units) or not self.is_crowded(config, problem)
         args = (
-            self.mainloop(config, problem, target),
+            self.mainloop(config, problem, target)._replace(splits=splits),
             scheduler.argument(partition),
-            fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
+            fixup.argument(partition, problem, config.tile[:2], deterministic, loading),
             epilogue.argument(problem, gluon=False),
         )
         return Launch(
-            portable_gemm, args, target, partition.blocks, _warps(config), config.stages, dependent=dependent
+            portable_gemm,
+            args,
+            target,
+            partition.blocks,
+            self.warps(config, problem),
+            config.stages,
+            most,
+            dependent,
         )
 
 
@@ -135,10 +156,6 @@ class PortableNarrow(Portable):
 
     def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
         return narrow.mainloop(config, problem, target)
-
-
-def _warps(config: Config) -> int:
-    return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4
 
 
 MAINLOOPS = (Portable(), PortableNarrow())

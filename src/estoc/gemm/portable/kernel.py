@@ -18,6 +18,7 @@ class Mainloop(NamedTuple):
     multiply: Any  # (mainloop, work, rows, cols) -> the sums
     tile_k: Any
     dependent: Any
+    splits: Any = True  # whether the kernel has the fix-up
 
 
 @triton.jit
@@ -38,8 +39,8 @@ def portable_gemm(
         at = gates.stored(epilogue.gate, strided.Block(work.batch, work.row, work.col, rows, cols))
         moved = scheduler.Work(work.batch, at.top, at.left, work.k_begin, work.k_end, work.tile, work.block)
         sums = mainloop.multiply(mainloop, moved, at.rows, at.cols)
-        whole = ~scheduler.is_split(schedule, work)
-        if not whole:
+        whole = ~scheduler.is_split(schedule, work) if mainloop.splits else True
+        if mainloop.splits and not whole:
             share = scheduler.share(schedule, work)
             whole, slices = fixups.arrive(fixup, share, 0, (sums,), rows, cols)
             if whole:

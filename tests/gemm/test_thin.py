@@ -1,0 +1,62 @@
+"""The thin schedule: where it is chosen, and each of its tiles."""
+
+import pytest
+import torch
+from support import assert_exact, assert_product, column_major
+
+import estoc
+from estoc.gemm.portable import thin
+
+
+def choice(*shapes, dtype=torch.bfloat16, arch="sm_90a", **options):
+    operands = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    return estoc.explain(estoc.matmul, *operands, arch=arch, **options).choice
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
+def test_it_takes_products_with_little_arithmetic_and_copies_nothing(arch):
+    for shapes in (
+        ((10**6,), (10**6,)),
+        ((9000, 3, 5), (9000, 5, 7)),
+        ((10**6, 9), (9, 9)),
+        ((9, 10**6 + 1), (10**6 + 1, 11)),
+        ((1, 4097), (4097, 4097)),
+    ):
+        chosen = choice(*shapes, arch=arch)
+        assert chosen.config.schedule == "thin" and not chosen.passes
+
+
+def test_it_leaves_layers_and_any_fixed_choice_to_the_usual_kernels():
+    assert all(choice((m, 1024), (1024, 1024)).config.backend == "hopper" for m in (1, 8, 64))
+    for options in ({"batch_invariant": True}, {"backend": "hopper"}, {"splits": 1}, {"tile": (64, 64, 64)}):
+        assert choice((10**6, 9), (9, 9), **options).config.schedule != "thin"
+
+
+def test_what_it_cannot_do_is_refused():
+    for options in ({"batch_invariant": True}, {"backend": "hopper"}, {"tile": (128, 128, 64)}):
+        with pytest.raises(estoc.UnsupportedError, match="thin schedule"):
+            choice((99, 9), (9, 9), schedule="thin", **options)
+    with pytest.raises(estoc.UnsupportedError, match="without precision"):
+        choice((99, 9), (9, 9), dtype=torch.float32, schedule="thin", precision="tf32")
+
+
+@pytest.mark.parametrize("tile", thin.TILES | thin.FLOAT32_TILES, ids=str)
+def test_each_tile_whole_and_split(hopper, tile):
+    dtype = torch.float32 if tile in thin.FLOAT32_TILES else torch.bfloat16
+    m, n, k = tile[0] + 3 * (tile[0] > 1), tile[1] + 1, 2 * tile[2] + 5
+    a, b = hopper.integers(2, m, k, dtype=dtype), column_major(hopper.integers(2, k, n | 1, dtype=dtype))
+    for how in ({"splits": 1}, {"splits": 3}, {"decomposition": "stream_k"}):
+        result = estoc.matmul(a, b, out_dtype=torch.float32, schedule="thin", tile=tile, swap=False, **how)
+        assert_product(result, a, b)
+
+
+def test_more_parts_than_the_fix_up_loads_at_once(site):
+    a = site.integers(40 * 8192)
+    assert_product(estoc.matmul(a, a, out_dtype=torch.float32, schedule="thin", splits=40), a, a)
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 70), (70, 1), (9, 70)])
+def test_the_epilogue(site, m, n):
+    x, weight, bias, residual = (site.integers(*shape) for shape in ((m, 33), (n, 33), (n,), (m, n)))
+    result = estoc.linear(x, weight, bias, activation="relu", residual=residual, schedule="thin")
+    assert_exact(result, (x.double() @ weight.double().T + bias).relu() + residual)
