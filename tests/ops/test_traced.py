@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import estoc
-from estoc.ops import samples
+from estoc.ops import grouped_call, grouped_traced, samples, traced
 
 BF16 = torch.bfloat16
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -139,6 +139,17 @@ def test_options_and_scales_that_change():
     a, compiled = normal(8, 8), torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     for arguments in ((2, 0.5), (3, 0.25)):
         assert torch.equal(compiled(a, *arguments), function(a, *arguments))
+
+
+def test_operators_hand_the_parts_to_kernels(hopper):
+    offsets = torch.tensor([5, 16], dtype=torch.int32, device=hopper.device)
+    for _ in range(2):
+        x, weight = (estoc.quantize(hopper.normal(*shape), "fp8_row") for shape in ((16, 160), (2, 24, 160)))
+        bias, form = hopper.normal(2, 24), grouped_call.PLAIN[True]
+        found = traced.product(form, (x, weight[1], bias[0]), (1, 1), None, None, {})
+        assert torch.equal(found, estoc.linear(x, weight[1], bias[0]))
+        found = grouped_traced.product(form, (x, weight, bias), offsets, None, {})
+        assert torch.equal(found, estoc.grouped_linear(x, weight, offsets, bias))
 
 
 class Block(torch.nn.Module):

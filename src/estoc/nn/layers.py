@@ -11,7 +11,7 @@ from estoc.formats.quantize import quantize
 from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
 from estoc.ops import activations as functions
-from estoc.ops import call, fused, products, traced
+from estoc.ops import call, fused, products, recipes
 from estoc.ops.packed import Packed
 
 
@@ -117,14 +117,14 @@ class PackedLinear(torch.nn.Module, _Activated):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.operand()
-        ending = {"activation": self.activation, "interleaved": self.interleaved}
+        ending = {"activation": self.activation, "interleaved": self.interleaved, **self.options}
         if self.activations is None:
-            return products.linear(input, weight, self.bias, **ending, **self.options)
+            return products.linear(input, weight, self.bias, **ending)
         x = products.autocast(input)
         name, element = self.activations
         rows = quantize(x.reshape(-1, x.shape[-1]), name, element=element)
         if not (x.requires_grad and torch.is_grad_enabled()):
-            result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **ending, **self.options)
+            result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **ending)
             return result.view(*x.shape[:-1], result.shape[-1])
         result = products.linear(rows, weight, self.bias, out_dtype=x.dtype, **self.options)
         result = result.view(*x.shape[:-1], self.out_features)
@@ -150,9 +150,9 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Packed, options: dict[str, Any]) -> Tensor:
-        parts, spelling = traced.taken_apart(weight)
+        parts, spelling = recipes.taken_apart(weight)
         ctx.save_for_backward(*parts)
-        ctx.k, ctx.recipe = weight.shape[1], traced.literal(spelling, options)
+        ctx.k, ctx.recipe = weight.shape[1], recipes.literal(spelling, options)
         return x.new_zeros(()).expand(*x.shape[:-1], weight.shape[0])
 
     @staticmethod

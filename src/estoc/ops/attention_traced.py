@@ -9,7 +9,7 @@ from torch import Tensor
 from estoc.fmha.request import Gradients, Operands, Results, Settings, needs_lse_rest
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
-from estoc.ops import traced
+from estoc.ops import recipes
 from estoc.ops.attention_torch import wide_type
 from estoc.runtime import operators
 
@@ -28,13 +28,13 @@ def _spelled(settings: Settings) -> tuple[Any, ...]:
     left, right = (None, None) if settings.window is None else settings.window
     rest["causal"] = bool(settings.causal)
     numbers = (settings.scale, settings.softcap, settings.dropout, left, right)
-    return *numbers, settings.out_dtype, traced.literal(traced.fixed(rest))
+    return *numbers, settings.out_dtype, recipes.literal(recipes.fixed(rest))
 
 
 def _read(arguments: tuple[Any, ...]) -> tuple[Operands, Settings]:
     scale, softcap, dropout, left, right, out_dtype, recipe = arguments[_COUNT:]
     window = None if left is None and right is None else (left, right)
-    (rest,) = traced.parsed(recipe)
+    (rest,) = recipes.parsed(recipe)
     settings = Settings(
         scale=scale, softcap=softcap, dropout=dropout, window=window, out_dtype=out_dtype, **rest
     )

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from estoc.errors import ArgumentError
 from estoc.gemm.options import Options
-from estoc.ops import activations, custom, dtypes, fused, lowering, overlap, packed
+from estoc.ops import activations, custom, dtypes, fused, lowering, overlap, packed, product_torch
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 from estoc.ops.plans import float32_setting, planned
 from estoc.runtime import executor, memory
 
 SUMS_BYTES = 256 << 20  # that wait for a gate's own launch, at any one time
-_ROWS = 128  # no block of scales is cut by a multiple of this
 
 
 def run(
@@ -119,7 +118,7 @@ class Call:
         elif self.runner:
             _with_copies(self.form, inputs, out, floats, vars(self._options))
         elif out.numel() and not out.is_meta:
-            with_pytorch(self.form, inputs, out, floats)
+            product_torch.multiply(self.form, inputs, out, floats)
 
 
 def carried(options: dict[str, Any]) -> dict[str, Any]:
@@ -144,36 +143,6 @@ def read_options(given: dict[str, Any], inputs: Sequence[Any]) -> Options:
     elif options.precision is None and float32_setting("cuda", "matmul") == "tf32":
         return replace(options, precision="tf32")
     return options
-
-
-def with_pytorch(form: Form, inputs: Sequence[Any], out: Tensor, floats: Sequence[float]) -> None:
-    """For devices that have no kernel here. Like those, it sums in float32 or exactly, and rounds once."""
-    a, b, *addends = inputs
-    first, second = packed.dtype_of(a), packed.dtype_of(b)
-    if first in dtypes.BYTES and second in dtypes.BYTES:
-        # float64 holds these sums exactly, and every device multiplies it.
-        wide, after = torch.float64, torch.float32 if out.is_floating_point() else torch.int64
-    elif torch.float64 in (first, second):
-        wide = after = torch.float64
-    else:
-        plain = first == second == out.dtype and first.itemsize > 1
-        lone = plain and not addends and floats[0] == 1 and not form.activation
-        wide = after = first if lone or not out.is_floating_point() else torch.float32
-    left, right = lowering.as_matrices(form, packed.dense(a, wide), packed.dense(b, wide))
-    if floats[0] == 0:
-        left, right = left[..., :0], right[..., :0, :]
-    if out.dtype == torch.int32 and after == torch.int64:
-        floats = [int(value) for value in floats]
-    with torch._C._DisableAutocast():  # the types are settled already
-        total = torch.matmul(left, right).to(after) * floats[0]
-    if form.activation:
-        out.copy_(fused.finish(form.activation, total.view(*out.shape[:-1], -1), addends))
-        return
-    total = total.reshape(out.shape)
-    for addend, scale in zip(addends, floats[1:], strict=True):
-        if scale != 0:
-            total += addend.to(after) * scale
-    out.copy_(total)
 
 
 def _with_copies(
@@ -218,11 +187,9 @@ def _gate_apart(form: Form, inputs: Sequence[Any], out: Tensor, options: dict[st
     residuals = [
         each.resolve_neg().expand(out.shape).reshape(rows.shape) for each in inputs[len(first.names) :]
     ]
-    step, packing = max(1, SUMS_BYTES // (4 * _ROWS * weight.shape[0])) * _ROWS, PACKINGS.get(type(x))
-    for top in range(0, len(rows), step):
-        part = slice(top, min(top + step, len(rows)))
-        own = x if len(rows) <= step else packing.rows(x, part.start, part.stop) if packing else x[part]
-        given = (own, weight, *(each[part] for each in addends))
+    for top, end in packed.slabs(len(rows), 4 * weight.shape[0], SUMS_BYTES):
+        part = slice(top, end)
+        given = (packed.rows(x, top, end), weight, *(each[part] for each in addends))
         sums = run(first, given, (1,) * (len(given) - 1), None, torch.float32, options)
         activations.write(sums, name, interleaved, [each[part] for each in residuals], rows[part])
         del sums

@@ -103,18 +103,3 @@ def in_steps(
         sums = linear(*inputs[:2], bias, out_dtype=dtype, **options)
     result = activations.activate(sums, name, activation.interleaved)
     return (result if residual is None else result + residual).to(dtype)
-
-
-def finish(activation: Activation, sums: Tensor, addends: Sequence[Tensor]) -> Tensor:
-    """The epilogue, for devices that have no kernel here."""
-    function, ends = activation.function, activation.before + activation.extras
-    for index, addend in enumerate(addends[: activation.before]):
-        sums = sums * addend.to(sums.dtype) if index < activation.scales else sums + addend.to(sums.dtype)
-    if isinstance(function, str):
-        sums = activations.with_pytorch([sums], function, activation.interleaved)
-    elif function is not None:
-        extras = (each.expand(sums.shape) for each in addends[activation.before : ends])
-        sums = custom.evaluate(function, [sums, *extras])
-    for addend in addends[ends:]:
-        sums = sums + addend.to(sums.dtype)
-    return sums

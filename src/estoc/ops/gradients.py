@@ -14,7 +14,6 @@ from estoc.ops.plans import planned
 from estoc.runtime import executor, memory
 
 SLAB_BYTES = 128 << 20  # of a packed weight's dense copy at any one time
-_ROWS = 128  # no block of scales is cut by a multiple of this
 _MATMUL, _ADD = Form(("a", "b")), Form(("a", "b", "c"))
 
 # Takes a form, the inputs, the floats, `out`, `out_dtype` and the options, as `call.run` does.
@@ -115,18 +114,17 @@ def through_weight(
     wide = torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
     # Tensor cores want 16 bits, and then the weight is rounded as that of a 16-bit model is.
     working = dtype if dtype.itemsize == 2 and executor.for_device(grad.device) else wide
-    (n, k), packing = weight.shape, PACKINGS[type(weight)]
-    step = max(1, SLAB_BYTES // (_ROWS * max(1, k) * working.itemsize)) * _ROWS
+    slabs = packed.slabs(weight.shape[0], weight.shape[1] * working.itemsize, SLAB_BYTES)
     grad = grad.to(working)
-    if n <= step:
-        return product(_MATMUL, (grad, packing.dense(weight, working)), (alpha,), None, None, options).to(
+    if len(slabs) == 1:
+        return product(_MATMUL, (grad, packed.dense(weight, working)), (alpha,), None, None, options).to(
             dtype
         )
     total: tuple[Tensor, ...] = ()
-    for top in range(0, n, step):  # sums are rounded once, at the end
-        slab = packing.dense(packing.rows(weight, top, min(n, top + step)), working)
+    for top, end in slabs:  # sums are rounded once, at the end
+        slab = packed.dense(packed.rows(weight, top, end), working)
         form, floats = (_ADD, (alpha, 1)) if total else (_MATMUL, (alpha,))
-        total = (product(form, (grad[..., top : top + step], slab, *total), floats, None, wide, options),)
+        total = (product(form, (grad[..., top:end], slab, *total), floats, None, wide, options),)
         del slab
     return total[0].to(dtype)
 

@@ -12,7 +12,7 @@ from estoc.formats.quantized import Quantized
 from estoc.formats.sparse import Sparse
 from estoc.gemm.options import Options
 from estoc.gemm.problem import ALIGNMENT, Factor, Groups, Matrix, Problem
-from estoc.ops import activations, call, dtypes, fused, lowering, packed
+from estoc.ops import activations, call, dtypes, fused, lowering, packed, product_torch
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 from estoc.ops.plans import planned
@@ -28,39 +28,45 @@ def run(
 
     With a batch as b, each group of a's rows is multiplied by its own b.T. Else each gives its a.T @ b.
     """
-    found = planned(_Call, (*inputs, offsets), form, out_dtype, *options.items())
-    if found.copies:
-        return run(form, list(map(_plain, inputs)), _plain(offsets), out_dtype, options)
-    out = found.allocate()
-    if found.launch:
-        found.launch(packed.in_slots((*inputs, offsets), out), (1, 1))
-    elif found.unfused:
-        _gate_apart(form, inputs, offsets, out, options)
-    elif not out.is_meta:
-        _with_pytorch(form, inputs, offsets, out)
-    return out
+    return planned(Call, tensors := (*inputs, offsets), form, out_dtype, *options.items()).run(tensors)
 
 
-class _Call:
+class Call:
     """What every call with the same shapes, strides, types and options shares. It keeps no tensor alive."""
 
     def __init__(self, tensors: Sequence[Any], form: Form, out_dtype: Any, *options: tuple[str, Any]) -> None:
         *inputs, offsets = tensors
-        shape, dtype = check(form, inputs, offsets, out_dtype)
-        out, chosen = torch.empty(shape, dtype=dtype, device="meta"), read_options(dict(options))
+        self._asked = form, out_dtype, dict(options)
+        shape, self.dtype = check(form, inputs, offsets, out_dtype)
+        out, chosen = torch.empty(shape, dtype=self.dtype, device="meta"), read_options(dict(options))
         call.check_function(form, inputs)
         self.allocate = memory.allocator_like(out, offsets.device)
         runner = executor.for_device(offsets.device)
         self.launch: executor.Run | None = None
-        self.copies, self.unfused = bool(runner) and not all(map(_is_plain, tensors)), False
-        if runner and not self.copies and (problem := lower(form, inputs, offsets, out)):
+        self._copies, self._unfused = bool(runner) and not all(map(_is_plain, tensors)), False
+        if runner and not self._copies and (problem := lower(form, inputs, offsets, out)):
             from estoc.gemm import builder, fusion, plan  # they import Triton
 
             try:
                 choice = min(fusion.candidates(problem, runner.machine, chosen), key=builder.rank)
                 self.launch = plan.prepare(choice, runner, chosen.deterministic)
             except fusion.UnfusedError:
-                self.unfused = True
+                self._unfused = True
+
+    def run(self, tensors: Sequence[Any], floats: Sequence[float] = (1, 1)) -> Tensor:
+        """`tensors` are the inputs and then the offsets."""
+        if self.launch:
+            self.launch(packed.in_slots(tensors, out := self.allocate()), floats)
+            return out
+        (*inputs, offsets), (form, out_dtype, options) = tensors, self._asked
+        if self._copies:
+            return run(form, list(map(_plain, inputs)), _plain(offsets), out_dtype, options)
+        out = self.allocate()
+        if self._unfused:
+            _gate_apart(form, inputs, offsets, out, options)
+        elif not out.is_meta:
+            _with_pytorch(form, inputs, offsets, out)
+        return out
 
 
 def read_options(given: dict[str, Any]) -> Options:
@@ -203,13 +209,9 @@ def _gate_apart(
     step = max(1, call.SUMS_BYTES // (8 * out.shape[1]))
     for top in range(0, len(out), step):
         end, ends = min(top + step, len(out)), offsets.clamp(min=0) - top if top else offsets
-        sums = run(first, (_rows(x, top, end), *others), ends, torch.float32, options)
+        sums = run(first, (packed.rows(x, top, end), *others), ends, torch.float32, options)
         activations.write(sums, form.activation.function, form.activation.interleaved, (), out[top:end])
         del sums
-
-
-def _rows(x: Any, start: int, end: int) -> Any:
-    return PACKINGS[type(x)].rows(x, start, end) if type(x) in PACKINGS else x[start:end]
 
 
 def _with_pytorch(form: Form, inputs: Sequence[Any], offsets: Tensor, out: Tensor) -> None:
@@ -225,7 +227,7 @@ def _with_pytorch(form: Form, inputs: Sequence[Any], offsets: Tensor, out: Tenso
         if start == end or not out.numel():
             continue
         if len(b.shape) == 2:
-            call.with_pytorch(form, (a[start:end].T, b[start:end].T), out[index], (1,))
+            product_torch.multiply(form, (a[start:end].T, b[start:end].T), out[index], (1,))
         else:
-            own = _rows(a, start, end), *(each[index] for each in inputs[1:])
-            call.with_pytorch(form, own, out[start:end], (1,) * (len(own) - 1))
+            own = packed.rows(a, start, end), *(each[index] for each in inputs[1:])
+            product_torch.multiply(form, own, out[start:end], (1,) * (len(own) - 1))

@@ -21,6 +21,7 @@ Packed: TypeAlias = Quantized | Sparse
 Operand: TypeAlias = Tensor | Packed
 
 _SCALED = torch.float8_e4m3fn  # with its scales, any element follows the rules of a narrow float
+_ROWS = 128  # no block of scales is cut by a multiple of this
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Packing(Protocol):
         """The same rows in two dimensions."""
 
     def rows(self, operand: Any, start: int, stop: int) -> Any:
-        """Of a matrix, from a multiple of 128."""
+        """Of each matrix, from the start of a block of scales."""
 
 
 class _QuantizedPacking:
@@ -125,10 +126,10 @@ class _QuantizedPacking:
         scales, factor, height = operand.scales, operand.global_scale, operand.format.block[0]
         return replace(
             operand,
-            shape=torch.Size((stop - start, operand.shape[1])),
-            data=operand.data[start:stop],
-            scales=scales[start // height : -(-stop // height)] if height else scales,
-            global_scale=factor[start:stop] if factor is not None and factor.dim() else factor,
+            shape=torch.Size((*operand.shape[:-2], stop - start, operand.shape[-1])),
+            data=operand.data[..., start:stop, :],
+            scales=scales[..., start // height : -(-stop // height), :] if height else scales,
+            global_scale=factor[..., start:stop] if factor is not None and factor.dim() else factor,
         )
 
 
@@ -233,6 +234,19 @@ def dtype_of(operand: Any) -> torch.dtype:
 def dense(operand: Any, dtype: torch.dtype) -> Tensor:
     packing = PACKINGS.get(type(operand))
     return packing.dense(operand, dtype) if packing else operand.to(dtype)
+
+
+def rows(operand: Any, start: int, stop: int) -> Any:
+    if stop - start == operand.shape[-2]:
+        return operand
+    packing = PACKINGS.get(type(operand))
+    return packing.rows(operand, start, stop) if packing else operand[..., start:stop, :]
+
+
+def slabs(count: int, row_bytes: int, most_bytes: int) -> list[tuple[int, int]]:
+    """Where one or more runs of `count` rows start and stop, so that none needs much over `most_bytes`."""
+    step = max(1, most_bytes // (_ROWS * max(1, row_bytes))) * _ROWS
+    return [(top, min(top + step, count)) for top in range(0, max(1, count), step)]
 
 
 def stand_in(operand: Any) -> Tensor:

@@ -28,7 +28,7 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
             elif (kind := type(x)) in PACKINGS:
                 looks.append(unpack(x)[0])
             else:
-                looks += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
+                looks += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31, x.is_neg())
         if getattr(operands[0], "dtype", None) is _FLOAT32:
             looks.append(float32_setting("cuda", "matmul"))
         return _plans[key := tuple(looks)]

@@ -1,0 +1,76 @@
+"""The gradients of a grouped product. Eager and traced calls share them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from estoc.ops import gradients, grouped_call, packed, recipes
+from estoc.ops.grouped_call import PLAIN
+from estoc.ops.packed import PACKINGS
+from estoc.runtime import executor, operators
+
+_ONES = 8  # columns: the fewest 16-bit ones that TMA reads in place
+
+
+def of_inputs(
+    product: Callable[..., Tensor],
+    saved: Sequence[Any],
+    dtypes: Sequence[torch.dtype],
+    grad: Tensor,
+    needs: Sequence[bool],
+    options: dict[str, Any],
+) -> list[Any]:
+    """Of a, b and the bias. Each is a grouped product, so no row outside a group reaches that group's."""
+    a, b, offsets = saved
+
+    def times(first: Tensor, second: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return product(PLAIN[False], (first, second), offsets, dtype, options)
+
+    wide = [dtype for dtype in dtypes[:2] if dtype.itemsize > 1]
+    rows = grad.to(wide[0]) if wide else grad
+    found: list[Any] = [None] * len(needs)
+    if len(b.shape) == 2:
+        return [times(b, rows) if needs[0] else None, times(a, rows.mT) if needs[1] else None]
+    if needs[0] and type(b) in PACKINGS:
+        parts, spelling = recipes.taken_apart(b)
+        recipe = recipes.literal(spelling, options)
+        found[0] = torch.ops.estoc.through_experts(rows, parts, b.shape[-1], offsets, recipe)
+    elif needs[0]:
+        found[0] = times(rows, b.to(rows.dtype).mT)
+    if needs[1]:
+        found[1] = times(rows, packed.dense(a, rows.dtype))
+    if any(needs[2:]):
+        found[2] = times(grad, grad.new_ones(grad.shape[0], _ONES), dtypes[2])[..., 0].contiguous()
+    return found
+
+
+def _through_experts(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:
+    """grad @ weight for a quantised one, which is unpacked in slabs of every expert's rows.
+
+    It is one operator, so that the compiler cannot keep the dense weight from one pass to the next.
+    """
+    spelling, options = recipes.parsed(recipe)
+    whole = packed.assemble(spelling, k, weight)
+    # Tensor cores want 16 bits, and then the weight is rounded as that of a 16-bit model is.
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    rows = grad if executor.for_device(grad.device) else grad.to(wide)
+    experts, n, _ = whole.shape
+    slabs = packed.slabs(n, experts * k * rows.itemsize, gradients.SLAB_BYTES)
+    if len(slabs) == 1:
+        dense = whole.dequantize(rows.dtype)
+        return grouped_call.run(PLAIN[False], (rows, dense.mT), offsets, grad.dtype, options)
+    total = grad.new_zeros((len(grad), k), dtype=wide)
+    for top, end in slabs:
+        slab = packed.rows(whole, top, end).dequantize(rows.dtype)
+        total += grouped_call.run(PLAIN[False], (rows[:, top:end], slab.mT), offsets, wide, options)
+        del slab
+    return total.to(grad.dtype)
+
+
+def _blank_gradient(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:
+    return grad.new_empty((grad.shape[0], k))
+
+
+operators.define("through_experts", _through_experts, _blank_gradient)
