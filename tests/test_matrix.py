@@ -22,7 +22,7 @@ pytestmark = pytest.mark.compiles
 RELATIVES = {103: 100, 110: 100, 121: 120}
 PARTLY_ALIKE = (103, 110)  # only in the Blackwell product, since Triton picks their reductions differently
 TUNED = {"hopper": "wgmma", "blackwell": "tcgen05"}
-KNOWN_TO_SPILL = ("gemm/hopper/fp8", "gemm/hopper/fp8_block", "fmha/hopper")
+KNOWN_TO_SPILL = {"gemm/hopper/fp8": 16, "gemm/hopper/fp8_block": 32}  # bytes, outside the mainloop
 ONLY_PORTABLE = [f"gemm/blackwell/{name}" for name in ("fp8_block", "weight_only", "sparse")]
 
 
@@ -151,7 +151,7 @@ def test_a_family_on_a_target(sm, family):
         if family.startswith("gemm/blackwell"):
             check_blackwell(launch, ptx, resources)
     spilled = max(resources.spill_bytes for _, _, resources in multiplying)
-    if spilled and family in KNOWN_TO_SPILL:
+    if 0 < spilled <= KNOWN_TO_SPILL.get(family, 0):
         pytest.xfail(f"{spilled} bytes spill")
     assert backend == "portable" or not spilled
 

@@ -102,14 +102,7 @@ def test_a_built_kernel_shows_its_code_and_runs(hopper):
     [
         (4096, 1024, "plain"),
         (16, 4096, "plain"),
-        pytest.param(
-            4096,
-            1024,
-            "ragged with a bias",
-            marks=pytest.mark.xfail(
-                arch.triton_version() >= (3, 9), reason="the 128x256 tile spills 20 bytes", strict=True
-            ),
-        ),
+        (4096, 1024, "ragged with a bias"),
         (4096, 4096, "float32 out with C"),
     ],
 )

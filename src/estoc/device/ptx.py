@@ -36,6 +36,12 @@ def retire() -> None:
 
 
 @triton.jit
+def unknown_zero() -> tl.tensor:
+    """What is computed from it cannot be hoisted out of a loop, where it would hold registers."""
+    return tl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", (), tl.int32, False, 1)
+
+
+@triton.jit
 def cluster_rank() -> tl.tensor:
     """This block's place in its cluster. Never branch on it: Gluon expects a cluster to move as one."""
     return tl.inline_asm_elementwise("mov.u32 $0, %cluster_ctarank;", "=r", (), tl.int32, True, 1)
@@ -131,10 +137,11 @@ def join_team() -> None:
 @triton.jit
 def arrive_in_team(barrier: tl.tensor, first: tl.tensor, blocks: tl.tensor, count: tl.tensor) -> None:
     """A warpgroup meets, and arrives `count` times at this barrier in `blocks` blocks from rank `first`."""
+    # Every thread forms an address. Set under the predicate, it would hold a register for the whole kernel.
     text: tl.constexpr = (
         "{ .reg .pred chosen; .reg .b32 peer, there; mov.u32 peer, %tid.x; and.b32 peer, peer, 127; "
         "setp.lt.u32 chosen, peer, $2; add.u32 peer, peer, $4; "
-        "@chosen mapa.shared::cluster.u32 there, $1, peer; "
+        "mapa.shared::cluster.u32 there, $1, peer; "
         "@chosen mbarrier.arrive.shared::cluster.b64 _, [there], $3; } // $0"
     )
     compat.barrier()

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from estoc.device import tiles
+from estoc.device import ptx, tiles
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import mapped, scheduler, strided
@@ -27,6 +27,7 @@ class Output(NamedTuple):
     across_bits: Any
     batch: Any  # chunks that registers can hold with their addends
     buffers: Any  # for each consumer
+    crowded: Any = False  # the mainloop has no registers for what the way out could compute once
 
 
 def argument(problem: Problem, chunk: tuple[int, int], buffers: int, blocks: int = 1) -> Output:
@@ -80,6 +81,9 @@ def finish(
 ) -> None:
     """`work` gives the corner of this role's own sums."""
     rows, cols = tiles.indices(fixup.rows, output.chunk_cols, chunk_layout)
+    if output.crowded:
+        zero = ptx.unknown_zero()
+        rows, role = rows + zero, role + zero
     whole = ~scheduler.is_split(schedule, work)
     if not whole:
         share = scheduler.share(schedule, work)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -126,6 +126,7 @@ def _emit_ptx(launch: Launch) -> tuple[str, dict[str, Any]]:
     options = backend.parse_options(
         {
             "arch": f"sm{launch.target.sm}",
+            "ptx_version": ptx_get_version(_assembler(launch).version),
             "num_warps": launch.warps,
             "num_ctas": launch.cluster,
             "num_stages": launch.stages,
@@ -170,10 +171,14 @@ def _check_nesting(paths: list[tuple[int, ...]], constants: list[tuple[int, ...]
             )
 
 
+def _assembler(launch: Launch) -> Any:
+    return get_ptxas(80 if launch.older_assembler else launch.target.sm)
+
+
 def _assemble(ptx: str, launch: Launch) -> tuple[bytes, str]:
     """Run ptxas ourselves, because Triton discards its report of registers, spills and serialised MMAs."""
     target = launch.target
-    command = [get_ptxas(target.sm).path, "-v", "--fmad=false", f"--gpu-name=sm_{target.sm}{target.suffix}"]
+    command = [_assembler(launch).path, "-v", "--fmad=false", f"--gpu-name=sm_{target.sm}{target.suffix}"]
     if triton_version() > (3, 6):
         command.append("--regAllocOptLevel=2")  # as Triton does, for a fault in ptxas 13
     with tempfile.TemporaryDirectory(prefix="estoc-") as folder:

@@ -97,6 +97,7 @@ class Launch:
     dependent: bool = False  # may start before the previous kernel ends, so it must wait for that itself
     cluster: int = 1  # with more, each of the `blocks` programs is a cluster of this many
     team: int = 1  # the same, but Gluon does not know, so one binary serves every size
+    older_assembler: bool = False  # ptxas 12, where Triton would take 13
 
     def __post_init__(self) -> None:
         _check_size(self.blocks * self.cluster * self.team, 2**31 - 1, "blocks in one launch")

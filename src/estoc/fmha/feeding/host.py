@@ -71,6 +71,7 @@ def launch(
         blocks,
         registers=registers,
         dependent=True,
+        older_assembler=machine.target.has("wgmma"),  # ptxas 13 spills in these kernels' inner loops
     )
 
 

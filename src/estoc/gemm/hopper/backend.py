@@ -187,6 +187,7 @@ class Hopper:
             registers=in_consumers,
         )
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
+        writing = writing._replace(crowded=in_consumers == 240 and bool(problem.b.encoding))
         adding = fixup.argument(partition, problem, (rows, n), deterministic, registers=128)
         adding = adding._replace(roles=Int(adding.roles))  # it depends on the team
         args = (

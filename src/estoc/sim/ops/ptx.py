@@ -26,6 +26,11 @@ def retire() -> None:
     """The role returns next, which comes to the same."""
 
 
+@models(ptx.unknown_zero)
+def unknown_zero() -> Tensor:
+    return Tensor(0, INT32)
+
+
 @models(ptx.cluster_rank)
 def cluster_rank() -> Tensor:
     role = current_role()
