@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import has_gpu
+from support import column_major, has_gpu
 
 import estoc
 from estoc.errors import ArgumentError
 from estoc.formats import sparse
+from estoc.runtime import executor
 
 DEVICES = ["cpu", *["cuda"] * has_gpu()]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
@@ -35,6 +36,27 @@ def test_pruning_keeps_the_largest_and_round_trips(device, dtype, shape, monkeyp
     again = estoc.sparsify(weight.to_dense()).to("cpu")
     assert (again.shape, again.dtype) == (shape, dtype)
     assert torch.equal(again.to_dense().double(), pruned(dense).cpu())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 67, 144), (7, 201)])
+def test_the_kernels_give_the_bits_that_pytorch_does(hopper, dtype, shape):
+    """Half of the elements are any bits, and the rest few enough to tie, with zeros of both signs."""
+    bits = sparse._BITS[dtype.itemsize]
+    low, high = torch.iinfo(bits).min, torch.iinfo(bits).max
+    few = torch.tensor([0, 0, low, 1, low + 1, high])[torch.randint(6, shape)]
+    dense = torch.where(torch.rand(shape) < 0.5, torch.randint(low, high, shape), few).to(bits).view(dtype)
+    with executor.using("cpu", None):
+        expected = estoc.sparsify(dense, prune=True)
+        expanded = expected.to_dense()
+    found = estoc.sparsify(dense.to(hopper.device), prune=True)
+    again = estoc.sparsify(column_major(found.to_dense().view(bits)).view(dtype))
+    assert torch.equal(found.to_dense().view(bits).cpu(), expanded.view(bits))
+    assert torch.equal(found.metadata.cpu(), expected.metadata)
+    assert torch.equal(found.values.view(bits).cpu(), expected.values.view(bits))
+    assert torch.equal(again.to_dense().view(bits).cpu(), expanded.view(bits))
+    with pytest.raises(ArgumentError, match="non-zeros"):
+        estoc.sparsify(dense.to(hopper.device))
 
 
 def test_the_layout_is_the_one_that_files_hold():

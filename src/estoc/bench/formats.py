@@ -143,6 +143,30 @@ def quantising_case(n: int, k: int, name: str, device: str = "cuda") -> Case:
     )
 
 
+def _compressing(seed: int, count: int | None) -> list[Case]:
+    def ours(dense: Tensor) -> Entry:
+        return Entry(estoc.sparsify, (dense, True), lambda result: torch.equal(result.to_dense(), dense))
+
+    def cusparselt(dense: Tensor) -> Entry:
+        eye = torch.eye(dense.shape[1], 64, dtype=dense.dtype, device=dense.device)
+        return Entry(
+            torch._cslt_compress,
+            (dense,),
+            lambda result: torch.equal(torch._cslt_sparse_mm(result, eye), dense[:, :64]),
+        )
+
+    def case(n: int, k: int) -> Case:
+        return Case(
+            f"{n}x{k}",
+            0,
+            lambda: [samples.random(n, k, "T", samples.SparseType(torch.bfloat16), "cuda").to_dense()],
+            {OURS: Prepared(ours), "cuSPARSELt": Prepared(cusparselt)},
+            bytes=n * k * 25 // 8,
+        )
+
+    return [case(shape.n, shape.k) for shape in shapes.layers(random.Random(seed), count or 3, 1, 1)]
+
+
 _FP4, _DECODE, _PREFILL = "bf16*mxfp4 bf16*nvfp4", _layers(1, 128), _layers(2048, 8192, 256)
 _ROW, _BLOCK, _SPARSE = "fp8_row*fp8_row", "fp8_group*fp8_block", "bf16*sparse_bf16"
 _HOST = Products("bf16*bf16", _small, 3, {"dense F.linear": peers.bf16}, host=True)
@@ -166,6 +190,7 @@ SPARSE: dict[str, Suite] = {
     "sparse-decode": Products(_SPARSE, _DECODE, 8, {**_CUSPARSELT, **_BF16}),
     "sparse-fp8": Products("fp8_row*sparse_fp8_row", _PREFILL, 4, _CUSPARSELT),
     "sparse-int8": Products("int8_row*sparse_int8_row", _PREFILL, 4, _CUSPARSELT),
+    "sparse-compress": _compressing,
     "sparse-host": replace(_HOST, types=_SPARSE),
 }
 FLOAT32: dict[str, Suite] = {

@@ -1,4 +1,4 @@
-"""Quantising and dequantising where there are kernels. What depends only on layout is done once."""
+"""Converting weights where there are kernels. What depends only on layout is done once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,6 +39,24 @@ def dequantize(
     key = (format.name, format.element.name, shape, divides, dtype, *map(_describe, tensors))
     plan = _plans.get(key) or _remember(key, _dequantizer(format, shape, tensors, divides, dtype))
     return plan(tensors)
+
+
+def sparse(tensors: Sequence[Tensor], floats: bool | None) -> bool:
+    """Run a kernel of `sparse_kernels` on these, whose first is a batch of matrices. False if none can."""
+    if torch.compiler.is_compiling() or not all(map(_has_memory, tensors)):
+        return False
+    runner = executor.for_device(tensors[0].device)
+    if not runner or max(tensors[0].shape[-1], tensors[2].numel()) >= 1 << 30:  # the kernels count in int32
+        return False
+    key = ("sparse", floats, *map(_describe, tensors))
+    if (run := _plans.get(key)) is None:
+        from estoc.formats import sparse_kernels
+
+        words, aligned = tensors[2].shape[-2], tensors[1].data_ptr() % 16 == 0
+        launch = sparse_kernels.launch(tensors[0], words, aligned, floats, runner.machine.target)
+        run = _remember(key, runner.prepare(launch))
+    run(tensors, ())
+    return True
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from estoc.errors import ArgumentError
-from estoc.formats import traced
+from estoc.formats import plans, traced
 from estoc.formats.quantized import Quantized
 
 GROUPS = 16  # in a word of metadata
@@ -162,7 +162,8 @@ class Sparse:
 
     def _expanded(self) -> Tensor:
         dense = self.values.new_empty(self.shape, dtype=_BITS[self.dtype.itemsize])
-        for at, rows in _slabs(self.shape):
+        done = dense.numel() and plans.sparse((_batched(dense), self.values, self.metadata), None)
+        for at, rows in () if done else _slabs(self.shape):
             dense[at][rows] = self._expand(at, rows)[:, : self.shape[-1]]
         return dense.view(self.dtype)
 
@@ -180,7 +181,10 @@ def sparsify(weight: Tensor | Quantized, prune: bool = False) -> Sparse:
     shapes, size = part_shapes(tensor.shape, tensor.dtype), group_size(tensor.dtype)
     bits = tensor.view(_BITS[tensor.element_size()])
     values, metadata = bits.new_empty(shapes[0]), bits.new_zeros(shapes[1], dtype=torch.int64)
-    for at, rows in () if tensor.is_meta else _slabs(tensor.shape):
+    crowded, done = torch.zeros_like(metadata, dtype=torch.int8), tensor.is_meta or not tensor.numel()
+    if not done and plans.sparse((_batched(bits), values, metadata, crowded), tensor.is_floating_point()):
+        done = prune or not crowded.any()  # or else the loop finds the group to name
+    for at, rows in () if done else _slabs(tensor.shape):
         groups = pad(bits[at][rows], (0, 2 * shapes[0][-1] - tensor.shape[-1])).unflatten(1, (-1, size))
         # Floats' magnitudes are ordered as their bits are, with NaN on top.
         sizes = groups & torch.iinfo(bits.dtype).max if tensor.is_floating_point() else groups.short().abs()
@@ -220,6 +224,10 @@ def _check_pattern(sizes: Tensor, at: tuple[int, ...], rows: slice) -> None:
         pattern = "1:2 sparse, as float32 must be" if size == 2 else "2:4 sparse"
         found = f"weight[{where}] has {int(counts[row, group])} non-zeros"
         raise ArgumentError(f"weight is not {pattern}: {found}. prune=True keeps the largest")
+
+
+def _batched(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, *tensor.shape[-2:])
 
 
 def _slabs(shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], slice]]:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from estoc.formats import codes
+from estoc.formats.sparse_kernels import expand
 from estoc.gemm import scheduler, strided
 
 
@@ -36,20 +37,5 @@ def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl
         if len(mainloop.codings) > 0:
             kept = codes.decode(kept, mainloop.codings[0]).to(tl.float16)
             dense = codes.decode(dense, mainloop.codings[1]).to(tl.float16)
-        sums = tl.dot(_expand(kept, words), dense, sums, input_precision="ieee", out_dtype=sums.dtype)
+        sums = tl.dot(expand(kept, words), dense, sums, input_precision="ieee", out_dtype=sums.dtype)
     return sums
-
-
-@triton.jit
-def _expand(kept: tl.tensor, words: tl.tensor) -> tl.tensor:
-    nibbles = (words >> 4 * tl.arange(0, 16)[None, :]).to(tl.int32) & 15
-    zero = tl.zeros(nibbles.shape, kept.dtype)
-    if kept.dtype == tl.float32:
-        dense = tl.join(tl.where(nibbles < 8, kept, zero), tl.where(nibbles < 8, zero, kept))
-    else:
-        first, second = tl.split(tl.reshape(kept, (kept.shape[0], 16, 2)))
-        places: tl.tuple = ()
-        for place in tl.static_range(4):
-            places += (tl.where(nibbles & 3 == place, first, tl.where(nibbles >> 2 == place, second, zero)),)
-        dense = tl.join(tl.join(places[0], places[2]), tl.join(places[1], places[3]))
-    return tl.reshape(dense, (kept.shape[0], 2 * kept.shape[1]))
