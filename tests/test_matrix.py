@@ -38,9 +38,10 @@ def instruction(target, backend, operands):
     """A pattern for the tensor-core instruction. Where a chip lacks a type, a 16-bit one stands in."""
     if operands == "sparse":
         return r"wgmma\.mma_async\.sp" if backend == "hopper" else r"mma\.sp\S*m16n8k32"
-    # On Thor, and in 3.6 on sm_100 too, Triton leaves its own INT8 products to the older instruction.
+    # On Thor, and before 3.8 on sm_100 too, Triton leaves its own INT8 products to the older instruction.
     recent = arch.triton_version() >= (3, 9)
-    older = (backend, operands) == ("portable", "int8") and target.sm in ((110,) if recent else (100, 110))
+    slow = (110,) if arch.triton_version() >= (3, 8) else (100, 110)
+    older = (backend, operands) == ("portable", "int8") and target.sm in slow
     if target.has("tcgen05") and not older:
         kinds = {
             "tf32": "tf32",
