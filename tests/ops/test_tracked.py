@@ -95,3 +95,19 @@ def test_derivatives_of_a_gate(hopper, how, order):
     )
     wanted = derivatives(stock, lambda a, b: stock(*(a @ b.T).chunk(2, -1)), torch.float64)
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_torch_func_is_refused_by_name(hopper, activation):
+    x, weight = hopper.integers(2, 8, 16), hopper.integers(32, 16)
+    for transform in (torch.func.grad, torch.vmap):
+        with pytest.raises(estoc.UnsupportedError, match=r"torch\.func"):
+            transform(lambda x: estoc.linear(x, weight, activation=activation).sum())(x)
+
+
+def test_a_gradient_that_is_no_matrix(hopper):
+    def ours(x, weight):
+        return estoc.linear(x, weight, activation="relu")
+
+    inputs, grad = (hopper.integers(2, 8, 16), hopper.integers(24, 16)), hopper.integers(8, 2, 24)
+    assert_gradients(ours, lambda x, weight: (x @ weight.T).relu(), inputs, grad.transpose(0, 1))

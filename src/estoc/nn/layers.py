@@ -116,7 +116,8 @@ class PackedLinear(torch.nn.Module, _Activated):
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.operand()
+        held: Any = self._modules["weight"]  # `self.weight` takes ten times as long
+        weight = held.operand()
         ending = {"activation": self.activation, "interleaved": self.interleaved, **self.options}
         if self.activations is None:
             return products.linear(input, weight, self.bias, **ending)

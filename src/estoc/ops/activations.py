@@ -15,6 +15,8 @@ from estoc.ops import dtypes, nodes
 from estoc.ops.plans import planned
 from estoc.runtime import executor, memory
 
+_Plan = Callable[[Sequence[Tensor]], list[Tensor]]
+
 
 def _gelu_tanh(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
@@ -120,13 +122,24 @@ def write(sums: Tensor, name: str, interleaved: bool, residuals: Sequence[Tensor
     planned(_prepared, tensors, name, False, len(inputs), len(residuals))(tensors, ())
 
 
-def _along_rows(
-    tensors: Sequence[Tensor], name: str, interleaved: bool, backward: bool
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+def _along_rows(tensors: Sequence[Tensor], *manner: Any) -> _Plan:
     """From the sums to the output, or from the output's gradient and the sums to theirs."""
-    matrices = [each.resolve_neg().reshape(-1, each.shape[-1]) for each in tensors]
-    if not all(map(memory.shared, matrices, tensors)):
-        return lambda given: _from_copies(given, name, interleaved, backward)
+    if all(memory.shared(each, _as_matrix(each.resolve_neg())) for each in tensors):
+        return _as_they_lie(tensors, *manner)
+    plan = _as_they_lie(_copies(tensors), *manner)
+    return lambda given: plan(_copies(given))
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.resolve_neg().contiguous() for each in tensors]
+
+
+def _as_they_lie(tensors: Sequence[Tensor], name: str, interleaved: bool, backward: bool) -> _Plan:
+    matrices = list(map(_as_matrix, tensors))
     sums = matrices[backward:]
     inputs = _inputs(sums, name, interleaved)
     rows = torch.empty((sums if backward else inputs)[0].shape, dtype=sums[0].dtype, device="meta")
@@ -154,11 +167,6 @@ def _view_like(view: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
     """By the entry that compiled graphs use, which skips the dispatcher."""
     layout = tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()
     return lambda tensor: torch._C._dynamo.guards._reinterpret_tensor(tensor, *layout)  # type: ignore[attr-defined]
-
-
-def _from_copies(tensors: Sequence[Tensor], *manner: Any) -> list[Tensor]:
-    copies = [each.resolve_neg().contiguous() for each in tensors]
-    return planned(_along_rows, copies, *manner)(copies)
 
 
 def _prepared(

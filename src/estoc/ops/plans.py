@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from estoc.errors import UnsupportedError
 from estoc.ops.packed import PACKINGS, unpack
 from estoc.runtime import executor
 
@@ -35,6 +36,9 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
     except KeyError:
         pass
     except (AttributeError, RuntimeError, TypeError):
+        if any(map(_is_transformed, operands)):
+            rule = "estoc's kernels cannot run under a torch.func transform"
+            raise UnsupportedError(rule, "torch.autograd.grad, or a batch axis") from None
         key = ()  # an option is a list, or this is no plain tensor and `make` will say so
     plan = make(operands, *rest)
     if len(_plans) >= _REMEMBERED:
@@ -43,6 +47,10 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
     if key:
         _plans[key] = plan
     return plan
+
+
+def _is_transformed(operand: Any) -> bool:
+    return isinstance(operand, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(operand)
 
 
 def forget() -> None:
