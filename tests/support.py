@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from estoc.arch import Target
+from estoc.arch import Machine, Target
+from estoc.ops.rehearsal import Recorder
+from estoc.runtime import cache
 
 
 @functools.cache
@@ -44,3 +46,18 @@ def assert_exact(result, expected):
 
 def assert_product(result, a, b):
     assert_exact(result, a.double() @ b.double())
+
+
+class Compiler(Recorder):
+    """An executor that compiles each launch into the cache, and runs nothing."""
+
+    def __init__(self, target):
+        super().__init__(Machine.typical(target))
+
+    @property
+    def binaries(self):
+        return [cache.binary_for(launch) for launch in self.launches]
+
+    def prepare(self, launch):
+        cache.binary_for(launch)
+        return super().prepare(launch)

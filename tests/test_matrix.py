@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import Compiler
 
 import estoc
 from estoc import UnsupportedError, arch
@@ -178,7 +179,7 @@ def test_other_forms_of_the_blackwell_kernel(name, types, options, kind):
 def test_example_74():
     skip_unless_built(target := arch.resolve("sm_100a"), "blackwell")
     a, c = torch.empty(256, 16384, dtype=torch.float16, device="meta"), torch.empty(256, 256, device="meta").T
-    with executor.using("meta", runner := ahead.Compiler(arch.Machine.typical(target))):
+    with executor.using("meta", runner := Compiler(target)):
         estoc.addmm(c, a, a.T, out=c, tile=(256, 128, 64), cluster=(4, 1))
     (binary,) = runner.binaries
     check_blackwell(*runner.launches, binary.ptx, binary.resources)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_product
+from support import Compiler, assert_product
 from typer.testing import CliRunner
 
 import estoc
@@ -186,9 +186,7 @@ def test_build_refuses_nonsense(flags):
 @pytest.mark.compiles
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_cache_built_without_a_gpu_leaves_nothing_to_compile(device, tmp_path, monkeypatch):
-    runner = executor.for_device(torch.device(device)) or ahead.Compiler(
-        arch.Machine.typical(arch.resolve("sm_86"))
-    )
+    runner = executor.for_device(torch.device(device)) or Compiler(arch.resolve("sm_86"))
     monkeypatch.setenv("ESTOC_CACHE_DIR", str(tmp_path))
     blind = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [

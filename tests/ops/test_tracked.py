@@ -9,6 +9,7 @@ from support import assert_exact
 from torch.utils.checkpoint import checkpoint
 
 import estoc
+import estoc.nn
 from estoc.ops import activations
 
 
@@ -111,3 +112,14 @@ def test_a_gradient_that_is_no_matrix(hopper):
 
     inputs, grad = (hopper.integers(2, 8, 16), hopper.integers(24, 16)), hopper.integers(8, 2, 24)
     assert_gradients(ours, lambda x, weight: (x @ weight.T).relu(), inputs, grad.transpose(0, 1))
+
+
+def test_a_layer_whose_weight_is_transposed(hopper):
+    def ours(x, weight, bias):
+        layer = estoc.nn.TransposedLinear()
+        layer.weight, layer.bias, layer.options = weight, bias, {}
+        return layer(x)
+
+    inputs = (hopper.integers(2, 8, 16), hopper.integers(16, 24), hopper.integers(24))
+    assert_exact(ours(*inputs), inputs[0].double() @ inputs[1].double() + inputs[2])
+    assert_gradients(ours, lambda x, weight, bias: x @ weight + bias, inputs, hopper.integers(2, 8, 24))

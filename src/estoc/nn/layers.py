@@ -12,7 +12,10 @@ from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
 from estoc.ops import activations as functions
 from estoc.ops import call, fused, products, recipes
+from estoc.ops.lowering import Form
 from estoc.ops.packed import Packed
+
+_PLAIN, _BIASED = Form(("x", "weight")), Form(("x", "weight", "bias"))
 
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -74,11 +77,14 @@ class TransposedLinear(torch.nn.Module):
     """What `convert` makes of transformers' `Conv1D`, whose weight stays [in_features, out_features]."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     options: dict[str, Any]
 
     def forward(self, x: Tensor) -> Tensor:
-        return products.linear(x, self.weight.T, self.bias, **self.options)
+        # A transposed view would be one more node for autograd.
+        bias = self.bias
+        form, inputs = (_PLAIN, (x, self.weight)) if bias is None else (_BIASED, (x, self.weight, bias))
+        return products.product(form, inputs, (1,) * (len(inputs) - 1), None, None, self.options)
 
 
 class PackedLinear(torch.nn.Module, _Activated):

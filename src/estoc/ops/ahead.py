@@ -24,18 +24,6 @@ _LENGTHS = ((4, 4096, 4096), (1, 1000, 1000), (256, 1, 1024), (1, 1, 8192))
 _KEY_HEADS = 8
 
 
-class Compiler(Recorder):
-    """A recorder that also compiles them into the cache."""
-
-    @property
-    def binaries(self) -> list[Binary]:
-        return [cache.binary_for(launch) for launch in self.launches]
-
-    def prepare(self, launch: Launch) -> executor.Run:
-        cache.binary_for(launch)
-        return super().prepare(launch)
-
-
 @dataclass(frozen=True)
 class Job:
     """A call, in a form that can be sent to another process."""

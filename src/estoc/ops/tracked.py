@@ -92,22 +92,15 @@ def save_operands(ctx: Any, a: Any, b: Any, *more: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor, a: Any, b: Any) -> tuple[Tensor | None, ...]:
     forward, floats, needs, (narrow, weight) = ctx.planned, ctx.floats, ctx.needs_input_grad, ctx.packed
-    final, alpha, wanted = nodes.is_final(grad), floats[0], needs[2:4]
+    final, alpha, wanted, options = nodes.is_final(grad), floats[0], needs[2:4], forward.carried
     product: gradients.Product = call.run if final else _again
-    sides: Sequence[Tensor | None] | None = None
+    sides: list[Tensor | None] | None
     if weight:
-        found = (
-            gradients.through_weight(product, grad, weight, ctx.dtype, alpha, forward.carried)
-            if wanted[0]
-            else None
-        )
-        sides = found, None
-    elif final and not narrow:
-        sides = gradients.by_launches(forward, a, b, grad, alpha, wanted)
-    if sides is None:
-        sides = gradients.of_operands(
-            product, forward.form, narrow or a, b, grad, alpha, wanted, forward.carried
-        )
+        sides = [None, None]
+        if wanted[0]:
+            sides[0] = gradients.through_weight(product, grad, weight, ctx.dtype, alpha, options)
+    elif narrow or not final or not (sides := gradients.by_launches(forward, a, b, grad, alpha, wanted)):
+        sides = gradients.of_operands(product, forward.form, narrow or a, b, grad, alpha, wanted, options)
     return None, None, *sides, *gradients.of_addends(grad, floats[1:], needs[4:])
 
 
