@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.arch import Target
+from estoc.device import passes
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.formats import codes, pieces
 from estoc.formats.catalog import Format
@@ -76,7 +77,7 @@ def _step(column: Tensor) -> int:
 
 @gluon.jit
 def dequantize_tiles(data: Rows, result: Rows, scales: Scales, coding: codes.Coding, walk: Walk) -> None:
-    pieces.begin(walk)
+    passes.begin(walk.dependent)
     at = pieces.place(walk, gl.program_id(0))
     found = codes.unpack(_quads(walk, data, at, coding.bits), coding.bits, 4)
     found = gl.convert_layout(found, pieces.layout(walk.pieces, walk.warps, walk.piece), assert_trivial=True)

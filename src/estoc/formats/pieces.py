@@ -13,7 +13,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.arch import Target
-from estoc.device import ptx
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.errors import UnsupportedError
 from estoc.runtime.launch import Int, Pointer
@@ -89,13 +88,6 @@ def layout(pieces: int, warps: int, per_piece: int) -> gl.BlockedLayout:
     lanes = min(32, pieces)
     along = min(warps, pieces // lanes)
     return gl.BlockedLayout([1, 1, per_piece], [32 // lanes, lanes, 1], [warps // along, along, 1], [2, 1, 0])
-
-
-@gluon.jit
-def begin(walk: Walk) -> None:
-    if walk.dependent:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
 
 
 @gluon.jit

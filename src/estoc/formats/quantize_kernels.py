@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.arch import Machine
+from estoc.device import passes
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.formats import codes, pieces
 from estoc.formats.catalog import E8M0, Format
@@ -108,7 +109,7 @@ def find_overall_scale(
     source: Source, overall: gl.tensor, counters: gl.tensor, walk: Walk, largest: gl.constexpr
 ) -> None:
     """The blocks pool their peaks in a counter. The last to arrive makes the scale and clears up."""
-    pieces.begin(walk)
+    passes.begin(walk.dependent)
     peaks = _peaks(walk, source, _load(walk, source, pieces.place(walk, gl.program_id(0))))
     for tile in range(
         gl.program_id(0) + gl.num_programs(0), gl.cdiv(walk.count, walk.lines), gl.num_programs(0)
@@ -124,7 +125,7 @@ def find_overall_scale(
 
 @gluon.jit
 def quantize_tiles(source: Source, data: Rows, scales: Scales, coding: codes.Coding, walk: Walk) -> None:
-    pieces.begin(walk)
+    passes.begin(walk.dependent)
     # A second reading starts with what the first left in the L2.
     tile = gl.num_programs(0) - 1 - gl.program_id(0) if scales.has_overall else gl.program_id(0)
     at = _square(walk, scales, tile) if scales.square else pieces.place(walk, tile)

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 
 from estoc.arch import Machine, Target
 from estoc.device import ptx, tiles
-from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.gemm import strided
+from estoc.gemm import tiling as tilings
 from estoc.gemm.partition import cdiv
 from estoc.gemm.problem import Matrix, Problem
 from estoc.gemm.reading import Reading, free_slot
@@ -22,18 +22,12 @@ _LINES = gl.constexpr(16)
 _WORDS = gl.constexpr(64)  # of 8 bytes, from each line
 
 
-class Extent(NamedTuple):
-    across: Divisor
-    down: Divisor
-    inner_batch: Divisor
-    blocks: Any
-    span: Any  # elements from the source's first to its last
-
-
 class Copy(NamedTuple):
     source: strided.Strided  # with lines as rows
     target: strided.Strided
-    extent: Extent
+    tiling: tilings.Tiling
+    span: Any  # elements from the source's first to its last
+    per_word: Any
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Align:
 
     def launch(self, target: Target) -> Launch:
         copies = [_copy(self.problem, _as_lines(source), _as_lines(copy)) for source, copy in self.pairs]
-        blocks = sum(copy.extent.blocks.value for copy in copies)
+        blocks = sum(copy.tiling.blocks.value for copy in copies)
         dependent = target.has("pdl")
         # A lone copy is passed twice, so that one kernel serves both cases.
         return Launch(align_operands, (copies[0], copies[-1], dependent), target, blocks, dependent=dependent)
@@ -95,34 +89,29 @@ def _blocks(problem: Problem, lines: Matrix) -> int:
 def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:
     if source.dtype.itemsize == 1:  # Triton cannot fill FP8 with zeros, and lacks the type before sm_89
         source, target = (replace(each, dtype=torch.uint8) for each in (source, target))
-    outer, inner = problem.copies(source)
-    down = cdiv(target.shape[0], _LINES.value)
-    across = cdiv(target.shape[1] * target.dtype.itemsize, 8 * _WORDS.value)
-    blocks, span = Int(outer * inner * down * across), Int(problem.span(source), bits=64)
-    extent = Extent(divisor(across), divisor(down), divisor(inner), blocks, span)
+    per_word = 8 // target.dtype.itemsize
+    tiling = tilings.argument(problem.copies(source), target.shape, (_LINES.value, _WORDS.value * per_word))
     loose = strided.argument(source, vectors=False)._replace(
         row_stride=Int(source.strides[0], bits=64), col_stride=Int(source.strides[1], bits=64)
     )
-    return Copy(loose, strided.argument(replace(target, base_aligned=False)), extent)
+    span = Int(problem.span(source), bits=64)
+    return Copy(loose, strided.argument(replace(target, base_aligned=False)), tiling, span, per_word)
 
 
 @gluon.jit
 def align_operands(first: Copy, second: Copy, dependent: gl.constexpr) -> None:
     if dependent:
         ptx.let_next_kernel_start()
-    if gl.program_id(0) < first.extent.blocks:
+    if gl.program_id(0) < first.tiling.blocks:
         _copy_block(first, gl.program_id(0), dependent)
     else:
-        _copy_block(second, gl.program_id(0) - first.extent.blocks, dependent)
+        _copy_block(second, gl.program_id(0) - first.tiling.blocks, dependent)
 
 
 @gluon.jit
 def _copy_block(copy: Copy, block: gl.tensor, dependent: gl.constexpr) -> None:
-    per_word: gl.constexpr = 64 // copy.source.base.dtype.element_ty.primitive_bitwidth
-    block, left = divide_with_rest(block, copy.extent.across)
-    block, top = divide_with_rest(block, copy.extent.down)
-    batch = divide_with_rest(block, copy.extent.inner_batch)
-    top, left = top * _LINES, left * (_WORDS * per_word)
+    per_word: gl.constexpr = copy.per_word
+    batch, top, left = tilings.corner(copy.tiling, block)
     rows, cols = tiles.indices(_LINES, _WORDS, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
     words = strided.Block(batch, top, left, rows, cols * per_word)
 
@@ -135,7 +124,7 @@ def _copy_block(copy: Copy, block: gl.tensor, dependent: gl.constexpr) -> None:
     bottom = gl.minimum(top + _LINES, copy.source.rows) - 1
     width = gl.minimum(copy.source.cols - left, _WORDS * per_word)
     inland = (start + top * copy.source.row_stride >= per_word) & (
-        start + bottom * copy.source.row_stride + width + 2 * per_word <= copy.extent.span
+        start + bottom * copy.source.row_stride + width + 2 * per_word <= copy.span
     )
     if inland & (copy.source.col_stride == 1):
         _copy_words(copy, words, per_word)

@@ -13,7 +13,6 @@ from estoc.gemm import families, partition, routing, slabs
 from estoc.gemm.blackwell import mainloops as blackwell
 from estoc.gemm.config import Backend, Config
 from estoc.gemm.hopper import mainloops as hopper
-from estoc.gemm.mapped import MOST_RAGGED
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.partition import Grid, Partition
 from estoc.gemm.portable import backend as portable
@@ -26,7 +25,7 @@ from estoc.gemm.sparse.portable import Expanding, PortableSparse
 from estoc.gemm.split import default
 from estoc.gemm.split.hopper import HopperSplit
 from estoc.gemm.split.portable import PortableSplit
-from estoc.runtime import verdicts
+from estoc.runtime import ragged, verdicts
 from estoc.runtime.launch import Launch
 
 _PROMISING = 1.5  # a tile's time, over the best tile's
@@ -107,8 +106,8 @@ def _check_sizes(problem: Problem) -> None:
     if max(*sides, Grid.over(problem, (64, 16, 1)).tiles) > MAX_EXTENT:
         rule = f"M, N, K and the number of 64x16 output tiles must each be at most {MAX_EXTENT}"
     # TMA ends a group only within so many rows, and the loop that clears spare rows steps past the last.
-    if problem.groups and max(sides[problem.groups.axis], problem.batches) > MOST_RAGGED:
-        rule = f"a grouped product has at most {MOST_RAGGED} rows, and as many experts"
+    if problem.groups and max(sides[problem.groups.axis], problem.batches) > ragged.LINES:
+        rule = f"a grouped product has at most {ragged.LINES} rows, and as many experts"
     if rule:
         raise UnsupportedError(f"{rule}, and this is {problem}", "the same product in pieces")
 

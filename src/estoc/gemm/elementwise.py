@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from estoc.arch import Target
-from estoc.device import ptx
+from estoc.device import passes
 from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.gemm import strided
 from estoc.gemm.partition import cdiv
@@ -38,9 +38,7 @@ def elementwise(
     top, left = divide_with_rest(tl.program_id(0), across)
     rows, cols = tl.arange(0, _ROWS)[:, None], tl.arange(0, _COLS)[None, :]
     block = strided.Block((top * 0, top * 0), top * _ROWS, left * _COLS, rows, cols)
-    if dependent:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+    passes.begin(dependent)
     loaded: tl.tuple = ()
     for index in tl.static_range(len(inputs)):
         loaded += (strided.load(inputs[index], block).to(tl.float32),)

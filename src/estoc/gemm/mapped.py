@@ -1,8 +1,6 @@
 """Matrices that the copy engine (TMA) moves, a tile at a time.
 
-TMA clips only at the end of an axis, and a group's rows end anywhere. So a ragged map has a very long axis of
-lines, which is entered as far from its end as the group has lines left. The two batch axes move that end to
-the group's, and cancel the long offset by wrapping the address round 2**64.
+A group's rows end anywhere, so its map is ragged (`runtime/ragged.py`), in place of the two batch axes.
 """
 
 from collections.abc import Sequence
@@ -16,11 +14,8 @@ from triton.experimental.gluon import language as gl
 from estoc.device import compat, ptx, tiles
 from estoc.device.team import Turn
 from estoc.gemm.problem import ALIGNMENT, Matrix, Problem
+from estoc.runtime import ragged as ragged_maps
 from estoc.runtime.launch import TensorMap
-
-MOST_RAGGED = 1 << 30  # lines
-_WRAP = (1 << 64) // MOST_RAGGED
-_LONGEST = 0x7FFF0000
 
 
 class Mapped(NamedTuple):
@@ -52,8 +47,7 @@ def argument(
     # An axis of size one has no stride of its own, and the encoder wants a multiple of 16 bytes.
     strides = (*(step or matrix.vector for step in (*matrix.batch_strides, matrix.strides[transposed])), 1)
     if ragged := problem.ragged_axis(matrix) >= 0:
-        shape = (_LONGEST, _LONGEST, MOST_RAGGED, shape[-1])
-        strides = (_WRAP - strides[2], strides[2], *strides[2:])
+        shape, strides = ragged_maps.axes(shape[2:], strides[2:])
     block, bits = (1, 1, *tile[::order]), tuple((0, 0, *bit[::order]) for bit in spread)
     rounds = (
         problem.precision == "tf32" and matrix in (problem.a, problem.b) and matrix.dtype == torch.float32
@@ -119,6 +113,16 @@ def load(
 
 
 @gluon.jit
+def own_part(matrix: Mapped, turn: Turn) -> gl.tuple:
+    """The first line that this block fetches of a tile, and who gets it."""
+    line = (turn.part * matrix.tma.descriptor.block_type.shape[2]) >> turn.part_bits
+    if matrix.tma.descriptor.layout.swizzle_byte_width:
+        return line, turn.receivers
+    else:  # a plain tile is too small to share
+        return line * 0, line * 0
+
+
+@gluon.jit
 def load_for_team(
     matrix: Mapped,
     batch: gl.tuple,
@@ -133,11 +137,9 @@ def load_for_team(
     block: gl.constexpr = matrix.tma.descriptor.block_type
     # A tile wholly past the last row is never used, and fetching real rows is faster than filling zeros.
     row = gl.where(row < matrix.tma.descriptor.shape[3 if matrix.transposed else 2], row, 0)
-    at, line = _coordinates(matrix, batch, row, col), (turn.part * block.shape[2]) >> turn.part_bits
-    if matrix.tma.descriptor.layout.swizzle_byte_width:
-        ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line, turn.receivers)
-    else:  # a plain tile is too small to share
-        ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line * 0, line * 0)
+    at = _coordinates(matrix, batch, row, col)
+    line, receivers = own_part(matrix, turn)
+    ptx.load_for_team(matrix.tma, at, barrier, ring + index * block.nbytes, line, receivers)
 
 
 @gluon.jit

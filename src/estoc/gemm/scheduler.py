@@ -180,6 +180,12 @@ def work(schedule: Schedule, block: tl.tensor, index: tl.tensor) -> Work:
 
 
 @triton.jit
+def moved(work: Work, row: tl.tensor, col: tl.tensor) -> Work:
+    """The same work, with another corner."""
+    return Work(work.batch, row, col, work.k_begin, work.k_end, work.tile, work.block)
+
+
+@triton.jit
 def _place(order: Order, tile: tl.tensor) -> tl.tuple:
     batch, tile = divide_with_rest(tile, order.batch_tiles)
     band, tile = divide_with_rest(tile, order.band_tiles)

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 
 from estoc.arch import Machine, Target
-from estoc.device import ptx
-from estoc.device.divide import Divisor, divide_with_rest, divisor
+from estoc.device import passes
 from estoc.gemm import align, strided
-from estoc.gemm.partition import cdiv
+from estoc.gemm import tiling as tilings
 from estoc.gemm.problem import Matrix, Problem
 from estoc.gemm.reading import Reading, free_slot
 from estoc.runtime.launch import Launch
@@ -27,11 +26,11 @@ class Transpose:
     def launch(self, target: Target) -> Launch:
         ((source, copy),) = self.pairs
         side, dtype = (128, torch.uint8) if source.dtype.itemsize == 1 else (64, source.dtype)
-        (outer, inner), (down, across) = self.problem.copies(source), (cdiv(n, side) for n in copy.shape)
+        tiling = tilings.argument(self.problem.copies(source), copy.shape, (side, side))
         matrices = (strided.argument(replace(each, dtype=dtype)) for each in (source, copy))
         dependent = target.has("pdl")
-        args = (*matrices, divisor(across), divisor(down), divisor(inner), side, dependent)
-        return Launch(transpose_operand, args, target, outer * inner * down * across, dependent=dependent)
+        args = (*matrices, tiling, dependent)
+        return Launch(transpose_operand, args, target, tiling.blocks.value, dependent=dependent)
 
     def __str__(self) -> str:
         return f"a copy of {'ab'[self.pairs[0][0].slot]} that is contiguous in K"
@@ -52,21 +51,10 @@ def reading(problem: Problem, sides: str = "ab") -> Reading:
 
 @triton.jit
 def transpose_operand(
-    source: strided.Strided,
-    copy: strided.Strided,
-    across: Divisor,
-    down: Divisor,
-    inner_batch: Divisor,
-    side: tl.constexpr,
-    dependent: tl.constexpr,
+    source: strided.Strided, copy: strided.Strided, tiling: tilings.Tiling, dependent: tl.constexpr
 ) -> None:
-    rest, left = divide_with_rest(tl.program_id(0), across)
-    rest, top = divide_with_rest(rest, down)
-    steps = tl.arange(0, side)
-    block = strided.Block(
-        divide_with_rest(rest, inner_batch), top * side, left * side, steps[:, None], steps[None, :]
-    )
-    if dependent:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+    batch, top, left = tilings.corner(tiling, tl.program_id(0))
+    steps = tl.arange(0, tiling.rows)
+    block = strided.Block(batch, top, left, steps[:, None], steps[None, :])
+    passes.begin(dependent)
     strided.store(copy, block, strided.load(source, block))

@@ -1,31 +1,20 @@
 """Rewrite a narrow operand in a wider type, for tensor cores that cannot take it as it is."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from estoc.arch import Machine, Target
-from estoc.device import ptx
-from estoc.device.divide import Divisor, divide_with_rest, divisor
+from estoc.device import passes
 from estoc.formats.catalog import E8M0, find
 from estoc.formats.elements import E2M1, E2M3, E3M2, E4M3
 from estoc.gemm import align, encoded, strided
-from estoc.gemm.partition import cdiv
+from estoc.gemm import tiling as tilings
 from estoc.gemm.problem import Matrix, Problem
 from estoc.gemm.reading import Reading, free_slot
 from estoc.runtime.launch import Launch
-
-
-class Tiling(NamedTuple):
-    across: Divisor
-    down: Divisor
-    inner_batch: Divisor
-    rows: Any
-    cols: Any
-    dependent: Any
 
 
 @dataclass(frozen=True)
@@ -43,16 +32,16 @@ class Widen:
         return 1 + size / (machine.target.chip.gbytes_per_s * 800)
 
     def launch(self, target: Target) -> Launch:
-        rows, cols = (8, 256) if self.source.fast_axis else (64, 64)
-        outer, inner = self.problem.copies(self.copy)
-        down, across = (max(1, cdiv(*pair)) for pair in zip(self.copy.shape, (rows, cols), strict=True))
+        tile = (8, 256) if self.source.fast_axis else (64, 64)
+        tiling = tilings.argument(self.problem.copies(self.copy), self.copy.shape, tile)
         dependent = target.has("pdl")
         args = (
             encoded.argument(self.source, target, folded=not self.copy.encoding),
             strided.argument(self.copy),
-            Tiling(divisor(across), divisor(down), divisor(inner), rows, cols, dependent),
+            tiling,
+            dependent,
         )
-        return Launch(widen_operand, args, target, outer * inner * down * across, dependent=dependent)
+        return Launch(widen_operand, args, target, tiling.blocks.value, dependent=dependent)
 
     def __str__(self) -> str:
         return f"a {self.copy.type_name} copy of the {self.source.type_name} operand"
@@ -88,20 +77,16 @@ def reading(problem: Problem, side: int, dtype: torch.dtype) -> Reading:
 def _batch(operand: Matrix) -> tuple[int, int]:
     """Non-zero along each batch axis on which the codes or their scales change."""
     scales = operand.encoding.scales if operand.encoding else operand
-    return operand.batch_strides[0] or scales.batch_strides[0], operand.batch_strides[
-        1
-    ] or scales.batch_strides[1]
+    own, shared = operand.batch_strides, scales.batch_strides
+    return own[0] or shared[0], own[1] or shared[1]
 
 
 @triton.jit
-def widen_operand(source: encoded.Encoded, copy: strided.Strided, tiling: Tiling) -> None:
-    if tiling.dependent:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
-    block, left = divide_with_rest(tl.program_id(0), tiling.across)
-    block, top = divide_with_rest(block, tiling.down)
-    batch = divide_with_rest(block, tiling.inner_batch)
-    top, left = top * tiling.rows, left * tiling.cols
+def widen_operand(
+    source: encoded.Encoded, copy: strided.Strided, tiling: tilings.Tiling, dependent: tl.constexpr
+) -> None:
+    passes.begin(dependent)
+    batch, top, left = tilings.corner(tiling, tl.program_id(0))
     rows, cols = tl.arange(0, tiling.rows)[:, None], tl.arange(0, tiling.cols)[None, :]
     values = encoded.values(source, encoded.Lines(batch, top, rows), left, tiling.cols)
     strided.store(copy, strided.Block(batch, top, left, rows, cols), values.to(copy.base.dtype.element_ty))

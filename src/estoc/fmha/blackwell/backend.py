@@ -1,9 +1,8 @@
 """The Blackwell forward kernel from the host: what it takes, its tiles, and its launch."""
 
 import torch
-import triton
 
-from estoc.arch import Machine, Target, triton_version
+from estoc.arch import Machine, Target
 from estoc.fmha.blackwell import forward
 from estoc.fmha.config import Config, padded
 from estoc.fmha.feeding import host
@@ -11,7 +10,7 @@ from estoc.fmha.output import Output
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import Array, Problem
 from estoc.fmha.schedule import Grid
-from estoc.gemm.blackwell.backend import OLDEST_TRITON
+from estoc.gemm.blackwell.backend import target_rule
 from estoc.runtime.launch import Launch
 
 NAME = "blackwell"
@@ -19,13 +18,10 @@ _TILE_M = forward.CONSUMERS.value * forward.ROWS.value
 
 
 def refusal(problem: Problem, target: Target, backward: bool) -> str | None:
-    if not target.has("tcgen05"):
-        return f"the Blackwell kernel needs tcgen05, which sm_100a, 103a and 110a have and {target} lacks"
     if backward:
         return "the Blackwell kernel is a forward pass only"
-    if triton_version() < OLDEST_TRITON:
-        needed = ".".join(map(str, OLDEST_TRITON))
-        return f"the Blackwell kernel needs Triton {needed} or later, and this is {triton.__version__}"
+    if rule := target_rule(target):
+        return rule
     if problem.q.dtype not in (torch.float16, torch.bfloat16):
         return f"the Blackwell kernel multiplies float16 and bfloat16, not {problem.q.dtype}"
     if (size := max(problem.k.shape[3], problem.v.shape[3])) > 128:

@@ -1,10 +1,7 @@
 """Tensors of [batch, row, head, dim] that the copy engine (TMA) moves, a tile at a time.
 
 Rows past a sequence's end must arrive as zeros, since a weight of zero does not cancel a NaN, and must not
-be written. TMA clips only at the end of an axis. So a ragged map, like those of Triton's `ragged_tma`, has a
-very long axis of rows, entered just so far from its end as the sequence has rows left. A second axis moves
-that end to the sequence's, and a third cancels the long offset by wrapping the address round 2**64. Starting
-the map before the tensor would save that axis, but loads can fault unless a map's base is mapped memory.
+be written. So their maps are ragged (`runtime/ragged.py`).
 """
 
 from typing import Any, NamedTuple
@@ -16,11 +13,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from estoc.device import compat, tiles
 from estoc.fmha.problem import Array
 from estoc.fmha.sequences import clamp
+from estoc.runtime import ragged as ragged_maps
 from estoc.runtime.launch import Int, TensorMap
 
-_LONG = gl.constexpr(1 << 30)
-_WRAP = 1 << 34  # times _LONG, a whole turn
-_LONGEST = 0x7FFF0000
+_LONG = gl.constexpr(ragged_maps.LINES)
 
 
 class Mapped(NamedTuple):
@@ -36,7 +32,9 @@ class Mapped(NamedTuple):
 def can_be_ragged(array: Array) -> bool:
     by_row = array.strides[1] or array.vector
     batch_rows, rest = divmod(array.strides[0], by_row)
-    return not rest and array.shape[0] * batch_rows + array.shape[1] < _LONG.value and by_row < _WRAP
+    return (
+        not rest and array.shape[0] * batch_rows + array.shape[1] < _LONG.value and by_row < ragged_maps.WRAP
+    )
 
 
 def argument(array: Array, rows: int, width: int, ragged: bool, pieces: int = 1) -> Mapped:
@@ -48,8 +46,7 @@ def argument(array: Array, rows: int, width: int, ragged: bool, pieces: int = 1)
     shape: tuple[int, ...] = (batch, heads, length, array.shape[3])
     strides: tuple[int, ...] = (by_batch, by_head, by_row, 1)
     if ragged:
-        shape = (_LONGEST, _LONGEST, heads, _LONG.value, array.shape[3])
-        strides = (_WRAP - by_row, by_row, *strides[1:])
+        shape, strides = ragged_maps.axes(shape[1:], strides[1:])
     tma = TensorMap(array.slot, array.dtype, shape, strides, (*[1] * (len(shape) - 2), rows, width))
     batch_rows = Int(array.strides[0] // by_row if ragged else 0)
     return Mapped(tma, batch_rows, rows, width, rows * width * array.dtype.itemsize, pieces, ragged)

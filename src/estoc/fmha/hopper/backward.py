@@ -342,8 +342,8 @@ def _sum(
         p, ds = shared.weights.index(swap), shared.dscores.index(swap)
         dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
     else:
-        p = gl.convert_layout(weights, layouts.left_operand(dv.shape[1]))
-        ds = gl.convert_layout(dscores, layouts.left_operand(dk.shape[1]))
+        p = gl.convert_layout(weights, tiles.wgmma_operand(dv.shape[1]))
+        ds = gl.convert_layout(dscores, tiles.wgmma_operand(dk.shape[1]))
         dv = hopper.warpgroup_mma(p, grad, dv, is_async=True)
         if inputs.with_dq:
             ports.wait_until_free(own.exchange, step)

@@ -190,7 +190,7 @@ def _attend(
     q: gl.tuple = ()
     for piece in gl.static_range(pieces):
         buffer = feeds.tile(own.rings.q, turn, piece)
-        q += (buffer.load(layouts.left_operand(size)) if piece < inputs.q_held else buffer,)
+        q += (buffer.load(tiles.wgmma_operand(size)) if piece < inputs.q_held else buffer,)
 
     ports.wait(own.k, origin + first)
     _await_turn(inputs, own, origin + first, consumer)
@@ -320,7 +320,7 @@ def _operand(
 ) -> gl.tuple:
     """The weights that dropout leaves, as the tensor cores take them."""
     size: gl.constexpr = inputs.feed.k.rows
-    layout: gl.constexpr = layouts.left_operand(inputs.feed.v.width)
+    layout: gl.constexpr = tiles.wgmma_operand(inputs.feed.v.width)
     p = [layouts.unpack(each, inputs.feed.v.tma.descriptor.dtype, layout) for each in words]
     if scoring.drops:
         down, across = tiles.indices(ROWS, size, layout)

@@ -10,11 +10,6 @@ ROWS = gl.constexpr(64)  # of one warpgroup's MMA
 
 
 @gluon.constexpr_function
-def left_operand(result_cols: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, tiles.wgmma_sums(result_cols), 2)
-
-
-@gluon.constexpr_function
 def outgoing(cols: int) -> gl.DistributedLinearLayout:
     """The sums after one round of shuffles: four columns to a thread, so a store fills whole sectors."""
     registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, cols.bit_length() - 1)]

@@ -14,13 +14,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from estoc.arch import Machine, Target
-from estoc.device import ptx
-from estoc.device.divide import Divisor, divide_with_rest, divisor
+from estoc.device import passes
 from estoc.gemm import align, strided
+from estoc.gemm import tiling as tilings
 from estoc.gemm.partition import cdiv
 from estoc.gemm.problem import Encoding, Matrix, Problem
 from estoc.gemm.reading import Reading, free_slot
-from estoc.runtime.launch import Int, Launch
+from estoc.runtime.launch import Launch
 
 ROWS = gl.constexpr(128)
 SCALES = gl.constexpr(4)
@@ -31,10 +31,7 @@ _AT_ONCE = gl.constexpr(8)  # atoms, which take a whole sector from each row
 class Side(NamedTuple):
     scales: strided.Strided
     atoms: strided.Strided
-    across: Divisor
-    down: Divisor
-    inner_batch: Divisor
-    blocks: Any
+    tiling: tilings.Tiling  # of the scales
     is_e4m3: Any
 
 
@@ -49,14 +46,15 @@ class Arrange:
 
     def launch(self, target: Target) -> Launch:
         sides = tuple(self._side(*pair) for pair in self.pairs)
-        return Launch(arrange_scales, sides, target, sum(side.blocks.value for side in sides), dependent=True)
+        return Launch(
+            arrange_scales, sides, target, sum(side.tiling.blocks.value for side in sides), dependent=True
+        )
 
     def _side(self, scales: Matrix, copy: Matrix) -> Side:
-        outer, inner = self.problem.copies(copy)
-        down, across = copy.shape[0], cdiv(copy.shape[1], _AT_ONCE.value * WORDS.value)
-        tiling = divisor(across), divisor(down), divisor(inner), Int(outer * inner * down * across)
+        tile = (ROWS.value, _AT_ONCE.value * SCALES.value)
+        tiling = tilings.argument(self.problem.copies(copy), scales.shape, tile)
         is_e4m3 = encoding(self.problem.a).format.has_global_scale
-        return Side(strided.argument(scales), strided.argument(copy), *tiling, is_e4m3)
+        return Side(strided.argument(scales), strided.argument(copy), tiling, is_e4m3)
 
     def __str__(self) -> str:
         return "a copy of the scales in the tensor cores' order"
@@ -92,23 +90,18 @@ def layout(shape: list[int], spread: list[list[int]]) -> gl.SharedLinearLayout:
 
 @triton.jit
 def arrange_scales(a: Side, b: Side) -> None:
-    ptx.let_next_kernel_start()
-    ptx.wait_for_previous_kernel()
-    if tl.program_id(0) < a.blocks:
+    passes.begin(True)
+    if tl.program_id(0) < a.tiling.blocks:
         _arrange(a, tl.program_id(0))
     else:
-        _arrange(b, tl.program_id(0) - a.blocks)
+        _arrange(b, tl.program_id(0) - a.tiling.blocks)
 
 
 @triton.jit
 def _arrange(side: Side, block: tl.tensor) -> None:
-    block, left = divide_with_rest(block, side.across)
-    block, top = divide_with_rest(block, side.down)
-    batch = divide_with_rest(block, side.inner_batch)
+    batch, top, left = tilings.corner(side.tiling, block)
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, _AT_ONCE * SCALES)[None, :]
-    scales = strided.load(
-        side.scales, strided.Block(batch, top * ROWS, left * (_AT_ONCE * SCALES), rows, cols)
-    )
+    scales = strided.load(side.scales, strided.Block(batch, top, left, rows, cols))
     if side.is_e4m3:  # the tensor cores have no sign for these, so a negative one becomes NaN
         scales = tl.where(scales > 0x80, 0x7F, scales & 0x7F)
     # A word has the 4 scales of a row, and then those of the row 32 further down.
@@ -116,4 +109,5 @@ def _arrange(side: Side, block: tl.tensor) -> None:
     parts = tl.reshape(parts, (_AT_ONCE * WORDS, 8)).to(tl.int64)
     words = tl.sum(parts << 8 * tl.arange(0, 8)[None, :], 1)[None, :]
     line, across = tl.zeros((1, 1), tl.int32), tl.arange(0, _AT_ONCE * WORDS)[None, :]
-    strided.store(side.atoms, strided.Block(batch, top, left * (_AT_ONCE * WORDS), line, across), words)
+    atoms = strided.Block(batch, top // ROWS, left * (WORDS // SCALES), line, across)
+    strided.store(side.atoms, atoms, words)

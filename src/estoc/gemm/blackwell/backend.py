@@ -41,6 +41,16 @@ _MENU = (
 )
 
 
+def target_rule(target: Target) -> str | None:
+    """For attention's kernel too."""
+    if not target.has("tcgen05"):
+        return f"the Blackwell kernels need tcgen05, which sm_100a, 103a and 110a have and {target} lacks"
+    if triton_version() < OLDEST_TRITON:
+        needed = ".".join(map(str, OLDEST_TRITON))
+        return f"the Blackwell kernels need Triton {needed} or later, and this is {triton.__version__}"
+    return None
+
+
 class Blackwell:
     """16-bit floats. Other formats override the feeds, the MMA step and the rules that they change."""
 
@@ -49,11 +59,8 @@ class Blackwell:
     widest_chunk = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        if not target.has("tcgen05"):
-            return f"the Blackwell kernels need tcgen05, which sm_100a, 103a and 110a have and {target} lacks"
-        if triton_version() < OLDEST_TRITON:
-            needed = ".".join(map(str, OLDEST_TRITON))
-            return f"the Blackwell kernels need Triton {needed} or later, and this is {triton.__version__}"
+        if rule := target_rule(target):
+            return rule
         if problem.out.dtype not in _OUTPUTS:
             return f"the Blackwell kernels do not write {problem.out.dtype}"
         return "TMA cannot describe an empty K" if problem.k == 0 else self.operands_rule(problem, target)

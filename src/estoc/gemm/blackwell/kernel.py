@@ -244,4 +244,4 @@ def _shifted(
         column = ptx.cluster_rank() // mainloop.down
         row -= column * (mainloop.down * geometry.LANES)
         col += column * mainloop.cols
-    return scheduler.Work(work.batch, row, col, work.k_begin, work.k_end, work.tile, work.block)
+    return scheduler.moved(work, row, col)

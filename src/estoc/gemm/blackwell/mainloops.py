@@ -14,7 +14,8 @@ from estoc.gemm.blackwell.ring import Feed, Step
 from estoc.gemm.config import Config
 from estoc.gemm.problem import Kind, Matrix, Problem
 from estoc.gemm.reading import Reading
-from estoc.gemm.split import cut, pieces, repair
+from estoc.gemm.split import cut, pieces
+from estoc.gemm.split import format as formats
 
 _PADDED_DEPTH = 128  # TMA spreads FP4 codes out for a mix with FP8 only in whole runs of so many
 _PADDED_ALIGNMENT = 32
@@ -66,10 +67,9 @@ class Split(Blackwell):
         return a, tuple(b_feed(config, problem, piece) for piece in problem.b.pieces)
 
     def step(self, config: Config, problem: Problem) -> Step:
-        products = pieces.products(problem.precision, config.swap)
-        format = split.Format(repair.argument(problem, config.tile[2]), products)
+        format = formats.argument(config, problem)
         # Half as many products would leave the adding no time, and they have fewer bits to lose.
-        return Step(format, split.multiply, amend=split.amend, promotes=2 if len(products) < 6 else 1)
+        return Step(format, split.multiply, amend=split.amend, promotes=2 if len(format.products) < 6 else 1)
 
 
 class Narrow(Blackwell):

@@ -1,7 +1,5 @@
 """The MMA step for float32 in bfloat16 pieces. Each side has a feed for each piece."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
@@ -9,11 +7,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from estoc.gemm import scheduler
 from estoc.gemm.blackwell import ring as rings
 from estoc.gemm.split import repair
-
-
-class Format(NamedTuple):
-    repair: repair.Repair
-    products: Any
+from estoc.gemm.split.format import Format
 
 
 @gluon.jit

@@ -93,7 +93,7 @@ def _own_work(
     work = scheduler.work(schedule, teams.number(mainloop.team), index)
     down, across = teams.place(mainloop.team)
     row, col = work.row + (down * mainloop.sharers + role) * mainloop.rows, work.col + across * mainloop.cols
-    return scheduler.Work(work.batch, row, col, work.k_begin, work.k_end, work.tile, work.block)
+    return scheduler.moved(work, row, col)
 
 
 @gluon.jit

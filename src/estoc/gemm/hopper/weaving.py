@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from estoc.device import ptx, woven
 from estoc.device import team as teams
+from estoc.gemm import mapped
 from estoc.gemm.activation import RUN
 from estoc.gemm.config import Config
 from estoc.gemm.hopper import geometry
@@ -73,9 +74,7 @@ def load_for_team(
 ) -> None:
     """As `mapped.load_for_team`."""
     block: gl.constexpr = feed.matrix.tma.descriptor.block_type
-    line, receivers = (turn.part * block.shape[2]) >> turn.part_bits, turn.receivers
-    if not feed.matrix.tma.descriptor.layout.swizzle_byte_width:
-        line, receivers = line * 0, line * 0
+    line, receivers = mapped.own_part(feed.matrix, turn)
     row += batch[1] * feed.member_rows
     woven.load_for_team(
         feed.matrix.tma, row, col, barrier, ring + index * block.nbytes, line, receivers, _RUN

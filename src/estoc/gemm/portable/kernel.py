@@ -37,7 +37,7 @@ def portable_gemm(
     for index in range(scheduler.count(schedule, tl.program_id(0))):
         work = scheduler.work(schedule, tl.program_id(0), index)
         at = gates.stored(epilogue.gate, strided.Block(work.batch, work.row, work.col, rows, cols))
-        moved = scheduler.Work(work.batch, at.top, at.left, work.k_begin, work.k_end, work.tile, work.block)
+        moved = scheduler.moved(work, at.top, at.left)
         sums = mainloop.multiply(mainloop, moved, at.rows, at.cols)
         whole = ~scheduler.is_split(schedule, work) if mainloop.splits else True
         if mainloop.splits and not whole:
@@ -54,11 +54,18 @@ def portable_gemm(
 
 
 @triton.jit
+def load_step(
+    mainloop: Mainloop, work: scheduler.Work, k: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tuple:
+    start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
+    a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
+    return a, strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
+
+
+@triton.jit
 def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
-        start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
-        a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
-        b = strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
+        a, b = load_step(mainloop, work, k, rows, cols)
         sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
     return sums

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 import triton
@@ -10,22 +9,14 @@ import triton.language as tl
 
 from estoc.arch import Machine, Target
 from estoc.device import ptx
-from estoc.device.divide import Divisor, divide_with_rest, divisor
 from estoc.gemm import align, strided
-from estoc.gemm.partition import cdiv
+from estoc.gemm import tiling as tilings
 from estoc.gemm.problem import Matrix, Problem
 from estoc.gemm.reading import Reading, free_slot
 from estoc.gemm.split import pieces
 from estoc.runtime.launch import Launch
 
-_LINES = tl.constexpr(16)
-_LENGTH = tl.constexpr(128)
-
-
-class Extent(NamedTuple):
-    across: Divisor
-    down: Divisor
-    inner_batch: Divisor
+_TILE = (16, 128)  # lines, and their length
 
 
 @dataclass(frozen=True)
@@ -44,12 +35,10 @@ class Cut:
     def launch(self, target: Target) -> Launch:
         matrices = (self.source, *self.source.pieces)
         source, *targets = (each if self.source.fast_axis else each.transposed() for each in matrices)
-        outer, inner = self.problem.copies(source)
-        lines, length = targets[0].shape
-        down, across = cdiv(lines, _LINES.value), cdiv(length, _LENGTH.value)
-        extent, dependent = Extent(divisor(across), divisor(down), divisor(inner)), target.has("pdl")
-        args = (strided.argument(source), tuple(map(strided.argument, targets)), extent, dependent)
-        return Launch(cut_operand, args, target, outer * inner * down * across, dependent=dependent)
+        tiling = tilings.argument(self.problem.copies(source), targets[0].shape, _TILE)
+        dependent = target.has("pdl")
+        args = (strided.argument(source), tuple(map(strided.argument, targets)), tiling, dependent)
+        return Launch(cut_operand, args, target, tiling.blocks.value, dependent=dependent)
 
     def __str__(self) -> str:
         return f"cutting {'ab'[self.source.slot]} into {len(self.source.pieces)} bfloat16 pieces"
@@ -68,14 +57,14 @@ def reading(problem: Problem, sides: Sequence[int] = (0, 1)) -> Reading:
 
 
 @triton.jit
-def cut_operand(source: strided.Strided, targets: tl.tuple, extent: Extent, dependent: tl.constexpr) -> None:
+def cut_operand(
+    source: strided.Strided, targets: tl.tuple, tiling: tilings.Tiling, dependent: tl.constexpr
+) -> None:
     if dependent:
         ptx.let_next_kernel_start()
-    index, left = divide_with_rest(tl.program_id(0), extent.across)
-    index, top = divide_with_rest(index, extent.down)
-    batch = divide_with_rest(index, extent.inner_batch)
-    rows, cols = tl.arange(0, _LINES)[:, None], tl.arange(0, _LENGTH)[None, :]
-    block = strided.Block(batch, top * _LINES, left * _LENGTH, rows, cols)
+    batch, top, left = tilings.corner(tiling, tl.program_id(0))
+    rows, cols = tl.arange(0, tiling.rows)[:, None], tl.arange(0, tiling.cols)[None, :]
+    block = strided.Block(batch, top, left, rows, cols)
     if dependent:
         ptx.wait_for_previous_kernel()
     cut = pieces.split(strided.load(source, block), len(targets))

@@ -2,30 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from estoc.arch import Machine, Target
-from estoc.gemm import scheduler, strided
+from estoc.gemm import scheduler
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition
 from estoc.gemm.portable.backend import Portable
-from estoc.gemm.portable.kernel import Mainloop
+from estoc.gemm.portable.kernel import Mainloop, load_step
 from estoc.gemm.problem import Kind, Problem
 from estoc.gemm.reading import Reading
-from estoc.gemm.split import pieces, repair
+from estoc.gemm.split import format, pieces, repair
 
 _TILES = ((64, 64, 32), (32, 32, 32))
 _STAGES = 3
-
-
-class Format(NamedTuple):
-    repair: repair.Repair
-    products: Any
-    count: Any
 
 
 class PortableSplit(Portable):
@@ -58,19 +52,7 @@ class PortableSplit(Portable):
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         if problem.precision == "tf32":
             return multiply_tf32, ()
-        products = pieces.products(problem.precision, config.swap)
-        return multiply, Format(
-            repair.argument(problem, config.tile[2]), products, pieces.count(problem.precision)
-        )
-
-
-@triton.jit
-def _operands(
-    mainloop: Mainloop, work: scheduler.Work, k: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> tl.tuple:
-    start, depth = k * mainloop.tile_k, tl.arange(0, mainloop.tile_k)
-    a = strided.load(mainloop.a, strided.Block(work.batch, work.row, start, rows, depth[None, :]))
-    return a, strided.load(mainloop.b, strided.Block(work.batch, start, work.col, depth[:, None], cols))
+        return multiply, format.argument(config, problem)
 
 
 @triton.jit
@@ -78,8 +60,8 @@ def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl
     total = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     part = total
     for k in range(work.k_begin, work.k_end):
-        a, b = _operands(mainloop, work, k, rows, cols)
-        left, right = pieces.split(a, mainloop.format.count), pieces.split(b, mainloop.format.count)
+        a, b = load_step(mainloop, work, k, rows, cols)
+        left, right = pieces.split(a, mainloop.format.pieces), pieces.split(b, mainloop.format.pieces)
         for index in tl.static_range(len(mainloop.format.products)):
             part = tl.dot(
                 left[mainloop.format.products[index][0]], right[mainloop.format.products[index][1]], part
@@ -92,6 +74,6 @@ def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl
 def multiply_tf32(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
-        a, b = _operands(mainloop, work, k, rows, cols)
+        a, b = load_step(mainloop, work, k, rows, cols)
         sums = tl.dot(a, b, sums, input_precision="tf32")
     return sums

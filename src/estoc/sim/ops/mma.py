@@ -1,4 +1,4 @@
-"""Tensor cores: `tl.dot`, and Hopper's asynchronous warpgroup MMA."""
+"""Tensor cores: `tl.dot`, the warp-level MMA, and Hopper's asynchronous warpgroup MMA."""
 
 import math
 from typing import Any
@@ -85,6 +85,11 @@ def dot(
 ) -> Tensor:
     result = format_of(out_dtype) if input.format.is_float else INT32
     return multiply(input, other, acc, result if acc is None else acc.format, input_precision)
+
+
+@models(hopper.mma_v2)
+def mma_v2(a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
+    return multiply(a, b, acc, acc.format, None)
 
 
 class Accumulator(Tensor):

@@ -1,4 +1,4 @@
-"""Floats of 8 bits and fewer: conversions to them, the reduction that finds scales, and `tl.dot_scaled`."""
+"""Floats of 8 bits and fewer: conversions to them, and `tl.dot_scaled`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from estoc.sim.ops.mma import multiply
 from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
 from estoc.sim.tensor import Tensor
-from estoc.sim.translate import Steps, call, models
+from estoc.sim.translate import models
 
 _ELEMENTS = {format.element.name: format.element for format in FORMATS}
 
@@ -28,14 +28,6 @@ def round_four(values: tuple[Tensor, ...], exponent_bits: int, mantissa_bits: in
         codes = np.where(np.isnan(value.array), np.uint32((1 << element.bits - 1) - 1), codes)
         word |= codes * 0x10001 << 4 * index if element.bits == 4 else codes << 8 * index
     return Tensor.of(word, UINT32)
-
-
-@models(tl.reduce)
-def reduce(input: Tensor, axis: int, combine_fn: Any) -> Steps:
-    rest = input.rearranged(np.moveaxis(input.array, axis, 0))
-    while (half := rest.shape[0] // 2) > 0:
-        rest = yield from call(combine_fn, rest[:half], rest[half:])
-    return rest[0]
 
 
 def _scaled(lines: Tensor, scales: Tensor, name: str) -> np.ndarray:

@@ -18,7 +18,7 @@ from estoc.sim.report import SimulationError
 from estoc.sim.scheduler import current_role
 from estoc.sim.spread import Spread
 from estoc.sim.tensor import Tensor, common_format, convert, to_tensor
-from estoc.sim.translate import models, resolve
+from estoc.sim.translate import Steps, call, models, resolve
 
 
 @models(tl.arange, gl.arange)
@@ -172,3 +172,11 @@ models(tl.min)(_reduction(np.fmin))
 # Triton offers these as methods too.
 for _name in ("sum", "max", "min", "abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt"):
     setattr(Tensor, _name, resolve(getattr(tl, _name)))
+
+
+@models(tl.reduce)
+def reduce(input: Tensor, axis: int, combine_fn: Any) -> Steps:
+    rest = input.rearranged(np.moveaxis(input.array, axis, 0))
+    while (half := rest.shape[0] // 2) > 0:
+        rest = yield from call(combine_fn, rest[:half], rest[half:])
+    return rest[0]

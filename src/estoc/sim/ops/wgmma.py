@@ -1,11 +1,10 @@
-"""The model of `estoc.device.wgmma`, and of the warp-level MMA that goes beside it."""
+"""The model of `estoc.device.wgmma`."""
 
 import copy
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.experimental.gluon.language.nvidia import hopper
 
 from estoc.device import wgmma
 from estoc.sim.formats import INT32, format_of
@@ -26,8 +25,3 @@ def issue(a: Shared, b: Shared, sums: Any) -> Tensor:
     product = a.bits.astype(np.float64) @ b.bits.astype(np.float64)
     result.value = Tensor.of(product.astype(np.int64) + mma.warpgroup_mma_init(sums).value.data, INT32)
     return result
-
-
-@models(hopper.mma_v2)
-def mma_v2(a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
-    return mma.multiply(a, b, acc, acc.format, None)
