@@ -63,6 +63,11 @@ def _quantising(format, rows, k):
     return example
 
 
+def _sparsifying(make):
+    weight = make.normal(make.size(1031), make.size(1043))
+    return lambda: ((pruned := estoc.sparsify(weight, prune=True)).values, pruned.metadata, pruned.to_dense())
+
+
 def _grouped(format=None, trained=False, **options):
     def example(make):
         ends = list(accumulate(map(make.size, (162, 0, 2577, 446, 0, 83))))
@@ -129,6 +134,7 @@ EXAMPLES = {
     "quantising in blocks": _quantising("nvfp4", 1031, 1043),
     "quantising in tiles": _quantising("fp8_block", 1031, 1040),
     "quantising in rows": _quantising("int8_row", 33, 33000),
+    "sparsifying": _sparsifying,
     "grouped": _grouped(trained=True),
     "grouped fp4": _grouped("mxfp4", activation="swiglu", interleaved=True),
     "attention": _attention(900, 1100, 128, gradients="kv"),
@@ -139,6 +145,8 @@ EXAMPLES = {
     "decoding": _attention(1, 5000, 128),
     "paged decoding": _attention(2, 5000, 64, 16),
     "portable": _linear(1300, 1077, 1030, decomposition="stream_k", **_PORTABLE),
+    "thin": _linear(9001, 13, 45, schedule="thin", tile=(64, 16, 16)),
+    "thin with one row": _linear(1, 77, 9001, schedule="thin", tile=(1, 16, 256), splits=5),
     "portable decoded weight": _linear(70, 2120, 1056, (None, "nvfp4"), **_PORTABLE),
     "portable fp8": _linear(700, 1032, 1040, ("fp8_group", "fp8_block"), **_PORTABLE),
     "portable sparse": _linear(700, 1032, 1032, (None, "sparse"), **_PORTABLE),

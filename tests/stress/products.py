@@ -10,6 +10,7 @@ from stress.draws import STYLES, assert_within
 
 import estoc
 from estoc.formats.catalog import FORMATS, find
+from estoc.gemm.portable.thin import FLOAT32_TILES, TILES
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TYPES = PLAIN | {"bf16": BF16, "fp16": FP16, "fp32": FP32}
@@ -17,11 +18,13 @@ GATES = ("swiglu", "geglu", "geglu_tanh", "swiglu_clamped")
 BATCHES = [((1,), (1,)), ((1,), ()), ((), (1,)), ((1, 1), (1, 1)), ((1, 0), (1,)), ((1, 0, 1), (0, 1, 0))]
 
 
-def _sides(draw, batch=1, deepest=16384):
+def _sides(draw, batch=1, deepest=16384, tile=(256, 256)):
     """M, N and K. On a GPU they reach four waves of the largest tiles."""
     most, room, work = ((400, 400, 1100), 17, 23) if draw.simulated else ((8192, 8192, deepest), 24, 34)
 
     def fits(m, n, k):
+        if batch * -(-m // tile[0]) * -(-n // tile[1]) > max(batch, 60 if draw.simulated else 10000):
+            return False
         return batch * max(m * n, m * k, n * k) <= 1 << room and batch * m * n * k <= 1 << work
 
     m, n, k = draw.sizes(most, fits)
@@ -34,8 +37,8 @@ def _lined(draw, axis, size):
     return draw.trait(f"lines along {axis}", vectors, vectors, size // 4 * 4 + 2, size | 1)
 
 
-def _options(draw):
-    if draw.trait("batch_invariant", *[False] * 7, True):
+def _options(draw, may_be_invariant=True):
+    if may_be_invariant and draw.trait("batch_invariant", *[False] * 7, True):
         return {"batch_invariant": True}
     ways = [{"decomposition": way} for way in ("data_parallel", "split_k", "stream_k", "stream_k")]
     options = draw.pick({}, {}, {}, {"splits": draw.pick(2, 3, 4, 7, 8, 33)}, *ways)
@@ -89,7 +92,8 @@ def _plain(draw, kinds, out_dtype, options, tops=lambda k: (4, 4)):
     adds = draw.trait("addmm", False, True)
     batches = [(), ()] if adds else _batches(draw)
     batch = torch.broadcast_shapes(*batches)
-    m, n, k = _sides(draw, batch.numel(), 4096 if options.get("fast_accum") else 16384)
+    tile = options.get("tile", (256, 256))[:2][:: -1 if options.get("swap") else 1]
+    m, n, k = _sides(draw, batch.numel(), 4096 if options.get("fast_accum") else 16384, tile)
     out_style = draw.trait("out", None, None, None, "padded", "turned", "odd")
     m = _lined(draw, "M", m) if out_style == "turned" else m
     m, n, k = (0 if draw.chance(0.005) else size for size in (m, n, k))
@@ -102,7 +106,11 @@ def _plain(draw, kinds, out_dtype, options, tops=lambda k: (4, 4)):
     )
     if a.dim() > 1 and len(a) and draw.chance(0.05):
         a = a[:1].expand(a.shape)
-    arguments, exact, options = [a, b], a.double() @ b.double(), options | _options(draw)
+    arguments, exact, options = (
+        [a, b],
+        a.double() @ b.double(),
+        options | _options(draw, "tile" not in options),
+    )
     if adds:
         c = _addend(draw, "c", out_dtype, *draw.trait("c", (m, n), (m, n), (n,), (m, 1)))
         halves = (0.5,) * out_dtype.is_floating_point
@@ -124,6 +132,14 @@ def _plain(draw, kinds, out_dtype, options, tops=lambda k: (4, 4)):
 def dense(draw):
     kind = draw.trait("type", "bf16", "fp16")
     _plain(draw, (kind, kind), draw.trait("out_dtype", TYPES[kind], TYPES[kind], FP32), {})
+
+
+def thin(draw):
+    """Their kernels depend on how the operands lie, so each chunk has one tile."""
+    tile = draw.trait("tile", *TILES, *FLOAT32_TILES)
+    kind = "fp32" if tile in FLOAT32_TILES else draw.trait("type", "bf16", "fp16", "fp32")
+    options = {"schedule": "thin", "tile": tile, "swap": draw.trait("swap", False, True)}
+    _plain(draw, (kind, kind), TYPES[kind], options)
 
 
 def float32(draw):
@@ -320,7 +336,28 @@ def quantising(draw):
     quantized, back = draw.run(_round_trip, _place(draw, "x", tensor, False), name, element)
     with estoc.runtime.executor.using("none", None):
         wanted, wanted_back = _round_trip(tensor.cpu(), name, element)
-    for part, found in quantized.parts.items():
-        raw = [each.reshape(-1).view(torch.uint8).cpu() for each in (found, wanted.parts[part])]
-        assert_within(raw[0], raw[1].double(), name=part)
+    _assert_same_parts(quantized, wanted)
+    assert_within(back.cpu(), wanted_back.double())
+
+
+def _assert_same_parts(found, wanted):
+    for name, part in found.parts.items():
+        raw = [each.reshape(-1).view(torch.uint8).cpu() for each in (part, wanted.parts[name])]
+        assert_within(raw[0], raw[1].double(), name=name)
+
+
+def _pruned(tensor):
+    pruned = estoc.sparsify(tensor, prune=True)
+    return pruned, pruned.to_dense()
+
+
+def sparsifying(draw):
+    """Likewise. Small integers give many ties and zeros."""
+    room, dtype = 1 << (14 if draw.simulated else 17), draw.trait("type", BF16, torch.int8, FP32)
+    *rows, k = draw.sizes((3, 3000, 9000), lambda *sizes: math.prod(sizes) <= room)
+    tensor = draw.integers(*rows[rows[0] == 1 :], k, dtype=dtype, top=draw.pick(1, 4, 127))
+    pruned, back = draw.run(_pruned, _place(draw, "weight", tensor))
+    with estoc.runtime.executor.using("none", None):
+        wanted, wanted_back = _pruned(tensor.cpu())
+    _assert_same_parts(pruned, wanted)
     assert_within(back.cpu(), wanted_back.double())

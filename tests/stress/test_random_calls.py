@@ -30,12 +30,14 @@ FAMILIES = {
     products.weight_only: (8, 4),
     products.both_quantised: (7, 4),
     products.float32: (6, 5),
-    products.sparse: (5, 4),
+    products.sparse: (5, 5),
     products.activated: (8, 4),
     products.dense: (8, 7),
     products.eight_bits: (4, 5),
     attending.decoding: (5, 4),
+    products.thin: (16, 1),
     products.quantising: (9, 4),
+    products.sparsifying: (3, 4),
 }
 CHUNKS = [
     pytest.param(family, chunk, id=f"{family.__name__}-{chunk}", marks=[pytest.mark.gpu] * bool(chunk))
