@@ -11,7 +11,7 @@ from torch.nn import Module
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.formats import catalog
 from estoc.formats.sparse import Sparse, sparsify
-from estoc.nn import gated, layers
+from estoc.nn import blocks, layers
 from estoc.nn.layers import Linear, PackedLinear, TransposedLinear
 from estoc.nn.weight import PackedWeight
 from estoc.ops import dtypes, products, samples
@@ -80,7 +80,7 @@ def convert(
         for layer in group:
             make_packed(layer, weight, activations, options)
     for module in model.modules():
-        gated.fuse(module, chosen)
+        blocks.fuse(module, chosen)
     leave_fused_paths(model)
     return model
 

@@ -1,4 +1,4 @@
-"""One launch for the `act_fn(gate) * up` of a block in transformers' style, and one for its gradient."""
+"""Activations that transformers' blocks compute in several launches, in one, and one for the gradient."""
 
 import contextlib
 import functools
@@ -15,11 +15,23 @@ from estoc.ops import activations
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 _GATES = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu_tanh"}
+_GELU = ("transformers.activations", "NewGELUActivation")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+class Gelu(Module):
+    """GPT-2's, which transformers writes as eight operators."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.activate(input, "gelu_tanh")
+
+
 def fuse(block: Any, converted: Any) -> None:
-    """If `block` is such a one, and its layers are among the `converted`."""
+    """If the layers of `block` are among the `converted`."""
+    for child in block.children():
+        spelled_out = (type(child).__module__, type(child).__name__) == _GELU and "forward" not in vars(child)
+        if spelled_out and any(each in converted for each in block.children()):
+            child.__class__ = Gelu
     kind: Any = type(block)
     if all(block._modules.get(name) in converted for name in _LAYERS) and _is_gated(kind):
         block.__class__ = _fused(kind)

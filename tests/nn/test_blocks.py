@@ -76,3 +76,11 @@ def test_another_activation_or_a_watched_one_is_still_called(gates):
     ours.act_fn = nn.Tanh()
     ours(torch.randn(5, 16))
     assert len(calls) == 1 and not gates
+
+
+def test_gpt2s_gelu_becomes_one_launch_beside_a_converted_layer(hopper):
+    spelled_out = pytest.importorskip("transformers.activations").NewGELUActivation
+    stock = nn.Sequential(nn.Sequential(nn.Linear(16, 24), spelled_out()), spelled_out()).to(hopper.device)
+    ours, x = estoc.convert(copy.deepcopy(stock)), hopper.normal(5, 16, dtype=torch.float32)
+    assert [type(each).__name__ for each in (ours[0][1], ours[1])] == ["Gelu", "NewGELUActivation"]
+    torch.testing.assert_close(ours(x), stock(x))
