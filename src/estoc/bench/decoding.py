@@ -34,6 +34,13 @@ class Sizes:
         return self.hidden // self.heads
 
 
+def _add_product(residual: Tensor, layer: Any, x: Tensor) -> Tensor:
+    """Both models add the residual in the product's epilogue."""
+    if isinstance(layer, nn.Linear):
+        return residual.addmm_(x, layer.weight.T)
+    return estoc.linear(x, layer.weight.operand(), residual=residual)
+
+
 class _Layer(nn.Module):
     """With q, k and v in one weight, and gate and up in another, as inference servers hold them."""
 
@@ -54,12 +61,13 @@ class _Layer(nn.Module):
             [sizes.heads, sizes.key_heads], 1
         )
         cache[0, :, :, -1], cache[1, :, :, -1] = k, v
-        x = x + self.out(self.attend(q[:, :, None], cache[0], cache[1], enable_gqa=True).reshape(x.shape))
+        mixed = self.attend(q[:, :, None], cache[0], cache[1], enable_gqa=True)
+        x = _add_product(x, self.out, mixed.reshape(x.shape))
         inner = self.gate_up(self.second_norm(x))
         if self.gates:
             gate, up = inner.chunk(2, -1)
             inner = functional.silu(gate) * up
-        return x + self.down(inner)
+        return _add_product(x, self.down, inner)
 
 
 class _Llama(nn.Module):
