@@ -60,3 +60,10 @@ def test_the_epilogue(site, m, n):
     x, weight, bias, residual = (site.integers(*shape) for shape in ((m, 33), (n, 33), (n,), (m, n)))
     result = estoc.linear(x, weight, bias, activation="relu", residual=residual, schedule="thin")
     assert_exact(result, (x.double() @ weight.double().T + bias).relu() + residual)
+
+
+def test_float32_sums_each_step_by_itself(hopper):
+    """One chain of FMAs would lose every 1 after 2^24."""
+    a, b = torch.ones(3, 1040, device=hopper.device), torch.ones(1040, 5, device=hopper.device)
+    a[:, 0], a[:, 1:16] = 2**24, 0
+    assert_product(estoc.matmul(a, b, schedule="thin", tile=(8, 8, 16), splits=1), a, b)

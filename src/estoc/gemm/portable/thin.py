@@ -39,6 +39,7 @@ TILES = {
 }
 FLOAT32_TILES = {(8, 8, 16): (1, 1), (32, 8, 16): (1, 1)}  # FMAs on padding take time
 _STAGES = 2
+_LONG_CHAIN = 128  # of FMAs; beyond it each step is summed by itself
 _FAVOUR = 0.85  # the other kernels' models are as much too hopeful about such products
 
 
@@ -129,7 +130,9 @@ class Thin(Portable):
         return _FAVOUR * (1.6 + math.hypot(*limits) + adding)
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
-        return _one_row if config.tile[0] == 1 else multiply, ()
+        return _one_row if config.tile[0] == 1 else multiply, (True,) * (
+            problem.kind == "fp32" and problem.k > _LONG_CHAIN
+        )
 
 
 def _loads(config: Config, problem: Problem) -> float:
