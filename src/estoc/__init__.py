@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from estoc.ops.products import matmul as matmul
     from estoc.sim import simulate as simulate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that the command line can answer --help without importing PyTorch.
 _HOMES = {
