@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import estoc
 import estoc.nn
-from estoc.ops import activations
+from estoc.ops import activations, samples
 
 
 def gradients(function, inputs, grad):
@@ -123,3 +123,23 @@ def test_a_layer_whose_weight_is_transposed(hopper):
     inputs = (hopper.integers(2, 8, 16), hopper.integers(16, 24), hopper.integers(24))
     assert_exact(ours(*inputs), inputs[0].double() @ inputs[1].double() + inputs[2])
     assert_gradients(ours, lambda x, weight, bias: x @ weight + bias, inputs, hopper.integers(2, 8, 24))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "fp8_row"])
+def test_one_plan_serves_each_quantised_weight(hopper, name):
+    for _ in range(2):
+        weight = samples.exact(32, 64, "T", samples.read_type("weight", name), hopper.device)
+        x, grad = hopper.integers(2, 8, 64).requires_grad_(), hopper.integers(2, 8, 32)
+        estoc.linear(x, weight).backward(grad)
+        assert_exact(x.grad, grad.double() @ weight.dequantize(torch.float64))
+
+
+def test_one_plan_serves_each_set_of_experts(hopper):
+    for end in (5, 11):
+        offsets = torch.tensor([end, 16], dtype=torch.int32, device=hopper.device)
+        assert_gradients(
+            lambda x, weight, offsets=offsets: estoc.grouped_linear(x, weight, offsets),
+            lambda x, weight, end=end: torch.cat([x[:end] @ weight[0].T, x[end:] @ weight[1].T]),
+            (hopper.integers(16, 32), hopper.integers(2, 24, 32)),
+            hopper.integers(16, 24),
+        )

@@ -37,7 +37,7 @@ def dequantize(
     if dtype == torch.float64 or not all(map(_has_memory, tensors)):
         return None
     key = (format.name, format.element.name, shape, divides, dtype, *map(_describe, tensors))
-    plan = _plans.get(key) or _remember(key, _dequantizer(format, shape, tensors, divides, dtype))
+    plan = _plans.get(key) or _remember(key, dequantizer(format, shape, tensors, divides, dtype))
     return plan(tensors)
 
 
@@ -124,9 +124,10 @@ def _quantizer(sample: Tensor, format: Format) -> Callable[[Tensor], Parts | Non
     return plan
 
 
-def _dequantizer(
+def dequantizer(
     format: Format, shape: torch.Size, samples: Sequence[Tensor], divides: bool, dtype: torch.dtype
 ) -> Callable[[Sequence[Tensor]], Tensor | None]:
+    """For the data, the scales, and the global scale or else the scales again, if they look like these."""
     device = samples[0].device
     runner = executor.for_device(device)
     if runner is None or not shape.numel():

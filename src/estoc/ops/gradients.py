@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from estoc.formats import plans
+from estoc.formats.quantized import Quantized
 from estoc.ops import call, dtypes, lowering, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
@@ -114,7 +116,7 @@ def through_weight(
     wide = torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
     # Tensor cores want 16 bits, and then the weight is rounded as that of a 16-bit model is.
     working = dtype if dtype.itemsize == 2 and executor.for_device(grad.device) else wide
-    slabs = packed.slabs(weight.shape[0], weight.shape[1] * working.itemsize, SLAB_BYTES)
+    slabs = _slabs(weight, working)
     grad = grad.to(working)
     if len(slabs) == 1:
         return product(_MATMUL, (grad, packed.dense(weight, working)), (alpha,), None, None, options).to(
@@ -127,6 +129,33 @@ def through_weight(
         total = (product(form, (grad[..., top:end], slab, *total), floats, None, wide, options),)
         del slab
     return total[0].to(dtype)
+
+
+def through_by_launches(
+    forward: call.Call, grad: Tensor, weight: Any, dtype: torch.dtype, alpha: float
+) -> Tensor | None:
+    """`through_weight` as two bare launches. None unless a quantised weight fits one 16-bit slab."""
+    plan = planned(_unpacking, (grad, weight), forward, dtype, alpha == 0)
+    return plan and plan(grad, weight, alpha)
+
+
+def _unpacking(operands: Sequence[Any], forward: call.Call, dtype: torch.dtype, zero: bool) -> Any:
+    grad, weight = operands
+    if not forward.launch or type(weight) is not Quantized or grad.dtype != dtype or dtype.itemsize != 2:
+        return None
+    if not weight.shape.numel() or len(_slabs(weight, dtype)) > 1:
+        return None
+    unpack: Any = plans.dequantizer(weight.format, weight.shape, _parts(weight), weight.global_divides, dtype)
+    found = call.find(_MATMUL, (grad, unpack(_parts(weight))), (int(not zero),), None, None, forward.carried)
+    return lambda grad, weight, alpha: found.run((grad, unpack(_parts(weight))), (alpha,))
+
+
+def _parts(weight: Quantized) -> tuple[Tensor, ...]:
+    return weight.data, weight.scales, weight.scales if weight.global_scale is None else weight.global_scale
+
+
+def _slabs(weight: Any, dtype: torch.dtype) -> list[tuple[int, int]]:
+    return packed.slabs(weight.shape[0], weight.shape[1] * dtype.itemsize, SLAB_BYTES)
 
 
 def of_addends(grad: Tensor, scales: Sequence[float], needs: Sequence[bool]) -> list[Tensor | None]:

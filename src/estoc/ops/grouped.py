@@ -90,6 +90,8 @@ class _Product(nodes.Node):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, b, offsets), (narrow, weight) = ctx.saved_tensors, ctx.packed
         saved, needs = (narrow or a, weight or b, offsets), ctx.needs_input_grad[4:]
-        product = grouped_call.run if nodes.is_final(grad) else _product
-        found = grouped_gradients.of_inputs(product, saved, ctx.dtypes, grad, needs, ctx.options)
+        found = nodes.is_final(grad) and grouped_gradients.by_launches(
+            (a, b, offsets, grad), needs, ctx.options
+        )
+        found = found or grouped_gradients.of_inputs(_product, saved, ctx.dtypes, grad, needs, ctx.options)
         return None, None, None, None, *found

@@ -9,6 +9,7 @@ from torch import Tensor
 from estoc.ops import gradients, grouped_call, packed, recipes
 from estoc.ops.grouped_call import PLAIN
 from estoc.ops.packed import PACKINGS
+from estoc.ops.plans import planned
 from estoc.runtime import executor, operators
 
 _ONES = 8  # columns: the fewest 16-bit ones that TMA reads in place
@@ -44,6 +45,32 @@ def of_inputs(
     if any(needs[2:]):
         found[2] = times(grad, grad.new_ones(grad.shape[0], _ONES), dtypes[2])[..., 0].contiguous()
     return found
+
+
+def by_launches(tensors: Sequence[Any], needs: tuple[bool, ...], options: dict[str, Any]) -> list[Any] | None:
+    """`of_inputs` as bare launches on a, b, the offsets and the gradient. None if it takes more."""
+    if (calls := planned(_calls, tensors, needs, *options.items())) is None:
+        return None
+    a, b, offsets, grad = tensors
+    found: list[Any] = [None] * len(needs)
+    for side, each in calls:
+        found[side] = out = each.allocate()
+        each.launch((grad, a if side else b, out, offsets), (1, 1))
+    return found
+
+
+def _calls(tensors: Sequence[Any], needs: Sequence[bool], *options: tuple[str, Any]) -> list[Any] | None:
+    a, b, offsets, grad = tensors
+    if a is None or b is None or any(needs[2:]) or b.dim() != 3:
+        return None
+    if not a.dtype == b.dtype == grad.dtype or a.itemsize == 1:
+        return None
+    calls = [
+        (side, grouped_call.Call((grad, other, offsets), PLAIN[False], None, *options))
+        for side, other in enumerate((b.mT, a))
+        if needs[side]
+    ]
+    return calls if all(each.launch for _, each in calls) else None
 
 
 def _through_experts(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor, recipe: str) -> Tensor:

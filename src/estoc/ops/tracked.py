@@ -97,7 +97,9 @@ def _differentiate(ctx: Any, grad: Tensor, a: Any, b: Any) -> tuple[Tensor | Non
     sides: list[Tensor | None] | None
     if weight:
         sides = [None, None]
-        if wanted[0]:
+        if wanted[0] and final:
+            sides[0] = gradients.through_by_launches(forward, grad, weight, ctx.dtype, alpha)
+        if wanted[0] and sides[0] is None:
             sides[0] = gradients.through_weight(product, grad, weight, ctx.dtype, alpha, options)
     elif narrow or not final or not (sides := gradients.by_launches(forward, a, b, grad, alpha, wanted)):
         sides = gradients.of_operands(product, forward.form, narrow or a, b, grad, alpha, wanted, options)
