@@ -11,31 +11,29 @@ import triton.language as tl
 from estoc.formats import codes
 from estoc.formats.sparse_kernels import expand
 from estoc.gemm import scheduler, strided
+from estoc.gemm.portable.kernel import Mainloop
 
 
-class Mainloop(NamedTuple):
-    kept: strided.Strided
-    dense: strided.Strided  # K x N
+class Format(NamedTuple):
+    """A K step is what one word of metadata describes."""
+
     metadata: strided.Strided
-    codings: Any  # of the two, if they are FP8 bytes
-    multiply: Any
-    tile_k: Any  # what one word of metadata describes
-    dependent: Any
+    codings: Any  # of the two operands, if they are FP8 bytes
 
 
 @triton.jit
 def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    exact: tl.constexpr = mainloop.kept.base.dtype.element_ty == tl.int8
+    exact: tl.constexpr = mainloop.a.base.dtype.element_ty == tl.int8
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.int32 if exact else tl.float32)
     depth, half = tl.arange(0, mainloop.tile_k)[:, None], tl.arange(0, mainloop.tile_k // 2)[None, :]
     for k in range(work.k_begin, work.k_end):
-        kept = strided.load(mainloop.kept, strided.Block(work.batch, work.row, k * half.shape[1], rows, half))
-        words = strided.load(mainloop.metadata, strided.Block(work.batch, work.row, k, rows, k * 0))
+        kept = strided.load(mainloop.a, strided.Block(work.batch, work.row, k * half.shape[1], rows, half))
+        words = strided.load(mainloop.format.metadata, strided.Block(work.batch, work.row, k, rows, k * 0))
         dense = strided.load(
-            mainloop.dense, strided.Block(work.batch, k * mainloop.tile_k, work.col, depth, cols)
+            mainloop.b, strided.Block(work.batch, k * mainloop.tile_k, work.col, depth, cols)
         )
-        if len(mainloop.codings) > 0:
-            kept = codes.decode(kept, mainloop.codings[0]).to(tl.float16)
-            dense = codes.decode(dense, mainloop.codings[1]).to(tl.float16)
+        if len(mainloop.format.codings) > 0:
+            kept = codes.decode(kept, mainloop.format.codings[0]).to(tl.float16)
+            dense = codes.decode(dense, mainloop.format.codings[1]).to(tl.float16)
         sums = tl.dot(expand(kept, words), dense, sums, input_precision="ieee", out_dtype=sums.dtype)
     return sums

@@ -12,7 +12,7 @@ from estoc.gemm import align, epilogue, fixup, output, scheduler, strided, trans
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition
 from estoc.gemm.portable.backend import Portable
-from estoc.gemm.portable.kernel import portable_gemm
+from estoc.gemm.portable.kernel import Mainloop
 from estoc.gemm.problem import Kind, Matrix, Problem
 from estoc.gemm.reading import Reading
 from estoc.gemm.sparse import expanding, multistage, operands
@@ -55,23 +55,15 @@ class Expanding(Portable):
         a, b = (replace(side, dtype=dtype) for side in (problem.a, problem.b))
         return super().microseconds(config, replace(problem, a=a, b=b), partition, machine)
 
-    def launch(
-        self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
-    ) -> Launch:
+    def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
         assert problem.a.metadata
         sides = (problem.a, problem.b.transposed())
         codings = tuple(codes.coding(_FP8[side.dtype], target) for side in sides if side.dtype in _FP8)
         kept, dense = (
             strided.argument(replace(side, dtype=torch.uint8) if codings else side) for side in sides
         )
-        metadata, dependent = strided.argument(problem.a.metadata, vectors=False), target.has("pdl")
-        args = (
-            expanding.Mainloop(kept, dense, metadata, codings, expanding.multiply, config.tile[2], dependent),
-            scheduler.argument(partition),
-            fixup.argument(partition, problem, config.tile[:2], deterministic, registers=32),
-            epilogue.argument(problem, gluon=False),
-        )
-        return Launch(portable_gemm, args, target, partition.blocks, 4, config.stages, dependent=dependent)
+        format = expanding.Format(strided.argument(problem.a.metadata, vectors=False), codings)
+        return Mainloop(kept, dense, format, expanding.multiply, config.tile[2], target.has("pdl"))
 
 
 class PortableSparse(Expanding):
