@@ -49,6 +49,13 @@ def site(request):
 
 
 @pytest.fixture
+def as_if_long(monkeypatch):
+    """Attention's small test problems get the kernels of large ones."""
+    monkeypatch.setattr("estoc.fmha.multistage.shapes.SHORT", 0)
+    monkeypatch.setattr("estoc.ops.plans._plans", {})
+
+
+@pytest.fixture
 def hopper():
     with visit("sm_90a") as place:
         yield place

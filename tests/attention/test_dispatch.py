@@ -41,7 +41,7 @@ def arguments(dtype, size, mask, queries=300, keys=512):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_choice_is_legal_and_hopper_kernels_stay_on_hopper(target):
     for dtype, size, mask, queries in product(DTYPES, (8, 40, 64, 128, 160, 256, 512), MASKS, (1, 20, 300)):
-        report = estoc.explain(estoc.attention, **arguments(dtype, size, mask, queries), arch=target)
+        report = estoc.explain(estoc.attention, **arguments(dtype, size, mask, queries, 1024), arch=target)
         tuned = target == "sm_90a" and dtype != torch.float32
         assert (report.forward.config.backend == "hopper") == (
             queries == 300 and (tuned or (target == "sm_90a" and size <= 128 and mask not in CACHES))
@@ -72,7 +72,7 @@ def test_every_choice_is_legal_and_hopper_kernels_stay_on_hopper(target):
     ],
 )
 def test_kernels_build_within_the_targets_limits(target, dtype, size, mask, queries, tmp_path):
-    for launch in launches(target, arguments(dtype, size, mask, queries)):
+    for launch in launches(target, arguments(dtype, size, mask, queries, 1024 if queries > 20 else 512)):
         binary = cache.binary_for(launch)
         assert binary.resources.shared_bytes <= launch.target.chip.shared_bytes
         assert binary.resources.tensor_memory_columns <= 512
@@ -97,15 +97,19 @@ def test_a_new_length_compiles_nothing(target, masks, size, first):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_a_new_length_compiles_no_backward_kernel(target):
-    def keys_of(*lengths):
-        forward, both = (
-            launches(target, arguments(torch.bfloat16, 128, "causal", *lengths), each)
-            for each in (False, True)
-        )
-        return tuple(map(cache.key, both[len(forward) :]))
-
-    assert len({keys_of(*lengths) for lengths in product((1, 33, 50000), (1, 77, 100001))}) == 1
+@pytest.mark.parametrize(
+    ("size", "mask", "first"), [(128, "causal", 300), (32, "packed", 1), (160, "none", 20), (64, "bias", 70)]
+)
+def test_a_new_length_compiles_no_backward_kernel(target, size, mask, first):
+    gpu = Recorder(target)
+    gpu.machine = replace(gpu.machine, real=True)
+    given = arguments(torch.bfloat16, size, mask, first)
+    with executor.using("meta", gpu):
+        estoc.attention_backward(given["q"], *estoc.attention(**given, return_lse=True), **given)
+    built = set(map(cache.key, gpu.launches))
+    for lengths in product((2, 33, 128, 197, 50000), (8, 64, 136, 512, 100000)):
+        found = launches(target, arguments(torch.bfloat16, size, mask, *lengths))
+        assert set(map(cache.key, found)) <= built, lengths
 
 
 @pytest.mark.parametrize("mask", ["none", "padded", "paged", "packed"])

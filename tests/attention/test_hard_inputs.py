@@ -10,6 +10,8 @@ from attention.scenarios import SCENARIOS, qkv
 import estoc
 from estoc.ops import attention_checks
 
+pytestmark = pytest.mark.usefixtures("as_if_long")
+
 LOWEST = torch.finfo(torch.bfloat16).min
 
 

@@ -11,6 +11,8 @@ from estoc.fmha.hopper import backend
 from estoc.ops import plans
 from estoc.runtime import executor
 
+pytestmark = pytest.mark.usefixtures("as_if_long")
+
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_kernels_are_as_exact_as_pytorch(site, name):

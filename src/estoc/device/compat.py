@@ -4,10 +4,12 @@ import math
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 # Joins the warps of one role, or of the whole block in a kernel without roles.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = (

@@ -7,10 +7,6 @@ so each operand is spread over the sums' own axes, which gives a thread four reg
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-
-# From global to shared memory. Triton 3.9 renamed it.
-start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 KEPT = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 1))

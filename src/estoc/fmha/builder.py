@@ -10,8 +10,9 @@ from estoc.device.divide import divisor
 from estoc.errors import UnsupportedError
 from estoc.fmha import extents, output, schedule, scores, sequences, thirds
 from estoc.fmha.blackwell import backend as blackwell
-from estoc.fmha.config import BackwardArrays, Config
+from estoc.fmha.config import BackwardArrays, Config, padded
 from estoc.fmha.hopper import backend as hopper
+from estoc.fmha.multistage import shapes as multistage
 from estoc.fmha.portable import backend as portable
 from estoc.fmha.problem import MAX_LENGTH, Array, Problem
 from estoc.fmha.schedule import Grid
@@ -22,9 +23,12 @@ from estoc.runtime.launch import Launch
 BACKENDS: dict[str, Any] = {backend.NAME: backend for backend in (hopper, blackwell, portable)}
 
 QUERY_COUNTS = (1, 2, portable.FEW_QUERIES, 1024)  # between them they meet every choice of tiles
+BACKWARD_LENGTHS = (16, 64, 1024, 1 << 18)  # likewise
 
 _MOST_ROWS = 1 << 30
 _SHARE_OF_BANDWIDTH = 0.88
+_HOPPER_LEAD = 1.55  # the padding that its backward kernel can afford on short sequences
+_HOPPER_LEAD_WITHOUT_TMA = 1.25  # if it cannot stage the bias
 _TICKET_US = 2.0  # to start on a ticket, and to store its result
 _MERGE_US = 3.0
 _MERGE_ROW_US = 0.9  # of an SM, for each row of a few queries
@@ -42,7 +46,7 @@ class Forward:
 
     @property
     def partial_floats(self) -> int:
-        each = output.partial_floats(self.config.tile_m, self.config.v_width)
+        each = output.partial_floats(self.config.tile_m, padded(self.config.v_width, 16))
         return self.grid.split_items * self.grid.splits * each
 
     @property
@@ -60,7 +64,9 @@ class Forward:
     def launches(self, out: Array, with_lse: bool, machine: Machine) -> list[Launch]:
         """In order. The last merges split items. Those that this length does not need have no blocks."""
         config, grid, problem = self.config, self.grid, self.grid.problem
-        result = output.argument(problem, out, with_lse, config.tile_m, config.v_width, config.pack)
+        result = output.argument(
+            problem, out, with_lse, config.tile_m, padded(config.v_width, 16), config.pack
+        )
         # Few rows come in many splits, and many rows in few.
         height, depth = (1, 64) if config.tile_m <= 16 else (8, 4)
         scoring = scores.argument(problem)._replace(bias=False)
@@ -98,6 +104,9 @@ class Backward:
         problem, backend = self.problem, BACKENDS[self.config.backend]
         launches = extents.launches(problem, True, machine)
         launches += extents.launches(problem, False, machine) if self.dq_config else []
+        if self.dq_config and self.dq_config.piece:  # that kernel makes delta too
+            launches.append(portable.dq_launch(self.dq_config, problem, arrays, machine))
+            return launches + backend.backward_launches(self.config, problem, arrays, machine, False)
         cleared = range(0) if self.dq_config else hopper.cleared_first(problem, self.config)
         launches.append(portable.delta_launch(problem, arrays, machine, cleared))
         balanced = whole and not problem.sinks and not arrays.grad_lse  # a row's gradients sum to zero
@@ -127,7 +136,23 @@ def objections(problem: Problem, machine: Machine, backward: bool) -> dict[str, 
                 "with so few queries, the portable kernel's tiles of several heads read the keys faster"
             )
         found[name] = found[name] or verdicts.hold(f"fmha/{name}", machine)
+    if (
+        backward
+        and not problem.settings.backend
+        and not found[hopper.NAME]
+        and _mostly_padding(problem, machine)
+    ):
+        found[hopper.NAME] = "its tiles would be mostly padding, and the portable kernels have smaller ones"
     return found
+
+
+def _mostly_padding(problem: Problem, machine: Machine) -> bool:
+    if not (multistage.takes(problem) and multistage.is_short(problem)):
+        return False
+    configs = [each.backward_config(problem, machine.target, True) for each in (hopper, portable)]
+    large, small = (multistage.work(problem, c.tile_m, c.tile_n) * (c.k_width + c.v_width) for c in configs)
+    by_threads = problem.bias and problem.bias.strides[1] and not configs[0].staged_bias
+    return large > small * (_HOPPER_LEAD_WITHOUT_TMA if by_threads else _HOPPER_LEAD)
 
 
 def _pick(problem: Problem, machine: Machine, backward: bool) -> Any:

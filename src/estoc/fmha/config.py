@@ -28,6 +28,8 @@ class Config:
     pack: int = 1  # query heads that share a tile
     chunk: int = 0  # portable: columns read at a time, if a head is too wide to hold
     ahead: int = 0  # portable: keys that a block prefetches
+    piece: int = 0  # portable: columns in each piece of a tile, for the multistage kernels; 0 for the plain
+    held: int = 0  # multistage: how many of the tiles that stay are kept in registers
     staged_bias: bool = False  # Hopper: it comes by TMA
     out_width: int = 0  # Hopper: columns that leave by TMA at a time; 0 if threads store them
     q_stages: int = 1

@@ -154,7 +154,11 @@ def attention_merge(
         tops = tl.load(base + output.rows * output.width + rows.local[:, None], valid, HIDDEN)
         totals = tl.load(base + output.rows * (output.width + 1) + rows.local[:, None], valid, 0.0)
         starts = base + rows.local[:, None] * output.width
-        parts = tl.load(starts[:, :, None] + dims[None, None, :], valid[:, :, None], 0.0)
+        parts = tl.load(
+            starts[:, :, None] + dims[None, None, :],
+            valid[:, :, None] & (dims[None, None, :] < output.out.size),
+            0.0,
+        )
         earlier, top = top, tl.maximum(top, tl.max(tops, 1))
         decay = softmax.exp(earlier - softmax.or_zero(top))
         shares = softmax.exp(tops - softmax.or_zero(top)[:, None])

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from estoc.arch import Machine
 from estoc.errors import UnsupportedError
 from estoc.fmha import builder, extents
 from estoc.fmha.config import BackwardArrays
@@ -53,31 +55,50 @@ class ForwardPlan:
         self._run = _chain(choice.launches(result, with_lse, executor.machine), slots, executor)
         self._floats = problem.floats
         if executor.machine.real:
-            _build_for_other_lengths(problem, result, executor)
+            others = _every_forward(problem, result, executor.machine)
+            _build_for_other_lengths(problem, result, executor, None, others)
 
     def run(self, operands: Operands, results: Results) -> None:
         self._run([each for each in operands + results if each is not None], self._floats)
 
 
-def _build_for_other_lengths(problem: Problem, out: Array, executor: Executor) -> None:
+def _build_for_other_lengths(
+    problem: Problem, out: Array, executor: Executor, wishes: Wishes | None, launches: Iterable[Launch]
+) -> None:
     """Tiles depend on the lengths. A model's first call builds them all, so that no later one stalls."""
     settings, arrays = problem.settings, (problem.q, problem.k, problem.v, out, problem.bias, problem.sinks)
     indices = (problem.q_starts, problem.k_starts, problem.k_lengths, problem.page_table)
     model = (
         executor,
+        wishes,
         (settings.backend, bool(settings.softcap), bool(settings.dropout)),
         problem.group,
         *(each.shape[3] for each in arrays[:3]),
         *(each and each.dtype for each in arrays + indices),
     )
     if model not in _built:
-        for queries in builder.QUERY_COUNTS:
-            other = problem.with_queries(queries)
-            with contextlib.suppress(UnsupportedError):  # then no call will have that length
-                for choice in builder.forward_choices(other, executor.machine):
-                    for launch in choice.launches(out.with_rows(other.queries), False, executor.machine):
-                        executor.prepare(launch)
+        for launch in launches:
+            executor.prepare(launch)
         _built.add(model)
+
+
+def _every_forward(problem: Problem, out: Array, machine: Machine) -> Iterator[Launch]:
+    for queries in builder.QUERY_COUNTS:
+        other = problem.with_queries(queries)
+        with contextlib.suppress(UnsupportedError):  # then no call will have that length
+            for choice in builder.forward_choices(other, machine):
+                yield from choice.launches(out.with_rows(other.queries), False, machine)
+
+
+def _every_backward(
+    problem: Problem, arrays: BackwardArrays, wishes: Wishes, machine: Machine
+) -> Iterator[Launch]:
+    for length in builder.BACKWARD_LENGTHS:
+        with contextlib.suppress(UnsupportedError):
+            choice = builder.choose_backward(
+                problem.with_lengths(length), machine, wishes.bias_grad, wishes.deterministic
+            )
+            yield from replace(choice, problem=problem).launches(arrays, wishes.whole, machine)
 
 
 def _backward_arrays(
@@ -131,6 +152,9 @@ class BackwardPlan:
         slots = Slots(given, Slot.out, temporaries, Slot.counters)
         self._run = _chain(choice.launches(arrays, wishes.whole, executor.machine), slots, executor)
         self._floats = problem.floats
+        if executor.machine.real:
+            others = _every_backward(problem, arrays, wishes, executor.machine)
+            _build_for_other_lengths(problem, arrays.out, executor, wishes, others)
 
     def run(self, inputs: Sequence[Tensor | None], delta: Tensor, grads: Sequence[Tensor]) -> None:
         """`inputs` are the operands, out, lse, and the gradients of those two."""

@@ -103,6 +103,15 @@ class Problem:
         rows = count * (self.sequences if self.q_starts else 1)
         return replace(self, q=self.q.with_rows(rows), bias=self.bias and self.bias.with_rows(rows))
 
+    def with_lengths(self, count: int) -> "Problem":
+        """Only to choose tiles with: `count` queries and keys in each sequence."""
+        keys = count * (self.sequences if self.keys_in_one_row else 1)
+        return replace(self, q=self.with_queries(count).q, keys=keys)
+
+    @property
+    def keys_in_one_row(self) -> bool:
+        return bool(self.k_starts and not self.page_table)
+
     @property
     def queries(self) -> int:
         return self.q.shape[1]
@@ -127,9 +136,8 @@ class Problem:
     @property
     def typical_lengths(self) -> tuple[int, int]:
         """A guess at one sequence's queries and keys, since the true lengths may be on the device."""
-        in_one_row = self.k_starts and not self.page_table
         queries = -(-self.queries // self.sequences) if self.q_starts else self.queries
-        return queries, -(-self.keys // self.sequences) if in_one_row else self.keys
+        return queries, -(-self.keys // self.sequences) if self.keys_in_one_row else self.keys
 
     @property
     def reach(self) -> tuple[int, int]:

@@ -214,3 +214,10 @@ def query_blocks(schedule: Schedule, work: Work, size: tl.constexpr) -> tl.tuple
             schedule.extents, sequence.q_batch, first, schedule.tile, origin, size, begin, end
         )
     return begin, end
+
+
+@triton.jit
+def advance(head: tl.tensor, block: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """To the next block of queries, and from a head's last to the next head's first."""
+    wraps = block + 1 == end
+    return head + wraps.to(tl.int32), tl.where(wraps, begin, block + 1)

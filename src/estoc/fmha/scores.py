@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from estoc.device import ptx
 from estoc.fmha import sequences, views
 from estoc.fmha.problem import Problem
 from estoc.fmha.sequences import Sequence, Sequences
@@ -103,9 +104,13 @@ def logits(
 ) -> tl.tuple:
     """The logits, and the soft cap's derivative."""
     x, slope = unmasked(scoring, products, bias)
+    masked = x
     if on_edge:
-        x = tl.where(sequences.visible(sequence, rows, keys), x, HIDDEN)
-    return x, slope
+        ptx.rejoin_warp()  # keeps the branch; ptxas would predicate it, and compare in every step
+        masked = tl.where(sequences.visible(sequence, rows, keys), x, HIDDEN)
+    # Never x, as LLVM sees. Triton gives each warp whole rows only if it can trace one product to the next,
+    # and it does not look through a branch.
+    return tl.where((sequence.keys & 1) > 1, x, masked), slope
 
 
 @triton.jit

@@ -86,14 +86,25 @@ def scaled_top(scoring: Scoring, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_saved(
+    saved: Saved, all: Sequences, sequence: Sequence, head: tl.tensor, rows: tl.tensor
+) -> tl.tuple:
+    at, valid = sequences.row_number(all, sequence, head, rows), rows < sequence.queries
+    return tl.load(saved.lse + at, valid, HIDDEN), tl.load(saved.delta + at, valid, 0.0)
+
+
+@triton.jit
+def shift_of(scoring: Scoring, lse: tl.tensor) -> tl.tensor:
+    return tl.where(lse == HIDDEN, HIDDEN, lse * (-LOG2_E if scoring.fused else -1.0))
+
+
+@triton.jit
 def load_saved(
     scoring: Scoring, saved: Saved, all: Sequences, sequence: Sequence, head: tl.tensor, rows: tl.tensor
 ) -> tl.tuple:
     """The shift that `weights` takes, and delta. Rows that are absent or saw nothing get no weight."""
-    at, valid = sequences.row_number(all, sequence, head, rows), rows < sequence.queries
-    lse = tl.load(saved.lse + at, valid, HIDDEN)
-    shift = tl.where(lse == HIDDEN, HIDDEN, lse * (-LOG2_E if scoring.fused else -1.0))
-    return shift, tl.load(saved.delta + at, valid, 0.0)
+    lse, delta = read_saved(saved, all, sequence, head, rows)
+    return shift_of(scoring, lse), delta
 
 
 @triton.jit

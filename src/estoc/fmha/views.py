@@ -26,14 +26,14 @@ class Lines(NamedTuple):
     valid: Any
 
 
-def argument(array: Array, scores: bool = False, pages: bool = False) -> View:
+def argument(array: Array, scores: bool = False, narrow: bool = False) -> View:
     """Head sizes are compile-time constants. With `scores`, the last axis is the keys, and is not.
 
-    With `pages` each row's address is worked out anew, which takes less from strides of 32 bits.
+    `narrow` suits a loop that works out each row's address anew, which takes less from strides of 32 bits.
     """
     multiple = array.vector if array.vectorised else 1
     *outer, last = array.strides
-    bits = 32 if pages and max(outer) < 1 << 31 else 64
+    bits = 32 if narrow and max(outer) < 1 << 31 else 64
     batch, row, head = (Int(stride, multiple, bits) for stride in outer)
     size: Any = array.shape[3]
     if scores:

@@ -137,17 +137,11 @@ def _stream(inputs: Inputs, scoring: Scoring, all: Sequences, shared: Shared) ->
         for index in range(steps):
             _load_queries(inputs, scoring, all, shared, step, work, head, block * inputs.q.rows)
             tickets.want(shared.tickets, index + 1 == steps)
-            head, block = _advance(head, block, begin, end)
+            head, block = schedules.advance(head, block, begin, end)
             step += 1
         served += 1
         work, begin, end = tickets.receive(shared.tickets, all, served)
     ptx.retire()
-
-
-@gluon.jit
-def _advance(head: gl.tensor, block: gl.tensor, begin: gl.tensor, end: gl.tensor) -> gl.tuple:
-    wraps = block + 1 == end
-    return head + wraps.to(gl.int32), gl.where(wraps, begin, block + 1)
 
 
 @gluon.jit
@@ -245,7 +239,7 @@ def _consume(
                 dk, dv = _sum(
                     inputs, dq, shared, own, step, origin, target, weights, dscores, dk, dv, consumer
                 )
-            head, block = _advance(head, block, begin, end)
+            head, block = schedules.advance(head, block, begin, end)
         if inputs.lag:
             if origin < stop:
                 _dq_alone(dq, shared, own, stop - 1, place, consumer)

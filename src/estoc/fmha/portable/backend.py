@@ -8,6 +8,9 @@ import torch
 from estoc.arch import Machine, Target
 from estoc.fmha import schedule, scores, sequences, views
 from estoc.fmha.config import SAVED, BackwardArrays, Config, padded
+from estoc.fmha.multistage import shapes as multistage
+from estoc.fmha.multistage.backward import Ends, multistage_attention_dk_dv, multistage_attention_dq
+from estoc.fmha.multistage.forward import multistage_attention_forward
 from estoc.fmha.output import Output
 from estoc.fmha.portable import backward, forward, tiles
 from estoc.fmha.problem import Array, Problem, Slot
@@ -19,6 +22,7 @@ FEW_QUERIES = 32  # up to here, attention is bound by reading the keys
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDEST_BYTES = 512  # of a head that tiles hold whole
 _SPARE_BYTES = 2048
+_GRAD_LSE = Pointer(Slot.grad_lse, torch.float32, aligned=False)
 
 # Rows of the tile that stays, rows of the tiles that stream past it, warps, stages.
 _Shape = tuple[int, int, int, int]
@@ -80,7 +84,9 @@ def _first_fit(
             break
     resident = max(1, min(int(target.chip.shared_bytes // needed), 8 // warps))  # at 255 registers a thread
     return place(
-        replace(start, stages=stages, warps=warps, shared_bytes=int(needed), resident=resident),
+        replace(
+            start, stages=stages, warps=warps, registers=255, shared_bytes=int(needed), resident=resident
+        ),
         stays,
         streams,
     )
@@ -94,8 +100,16 @@ def _over_keys(config: Config, stays: int, streams: int) -> Config:
     return replace(config, tile_m=streams, tile_n=stays)
 
 
+def _by_hand(problem: Problem, target: Target, short: bool = False) -> bool:
+    """Whether the multistage kernels serve. On long sequences, Triton's use of newer MMAs is worth more."""
+    return multistage.takes(problem) and (short or not (target.has("wgmma") or target.has("tcgen05")))
+
+
 def forward_configs(problem: Problem, target: Target) -> list[Config]:
     start, queries = _start(problem, False), problem.typical_lengths[0]
+    # Triton brings a bias through its pipeline.
+    if queries > FEW_QUERIES and _by_hand(problem, target) and not problem.bias:
+        return [multistage.forward_config(problem, target)]
     line = max(start.k_width, start.v_width) * problem.q.dtype.itemsize
     keys = 64 if line <= 256 else 32
     shapes = [(64, keys, 4, 2), (64, 32, 4, 2)]
@@ -118,6 +132,8 @@ def forward_configs(problem: Problem, target: Target) -> list[Config]:
 
 def backward_config(problem: Problem, target: Target, with_dq: bool = False) -> Config:
     """For dk and dv."""
+    if _by_hand(problem, target, multistage.is_short(problem)):
+        return multistage.dk_dv_config(problem, target)
     start = _start(problem, True)
     line = (start.k_width + start.v_width) * problem.q.dtype.itemsize
     shapes = [(128, 32, 8, 3), (128, 32, 8, 2), (64, 32, 4, 2)] if line <= 512 else []
@@ -125,6 +141,8 @@ def backward_config(problem: Problem, target: Target, with_dq: bool = False) -> 
 
 
 def dq_config(problem: Problem, target: Target) -> Config:
+    if _by_hand(problem, target, multistage.is_short(problem)):
+        return multistage.dq_config(problem, target)
     start = _start(problem, True)
     line = (start.k_width + start.v_width) * problem.q.dtype.itemsize
     shapes = [(128, 64, 8, 3)] if line <= 512 and problem.q.dtype != torch.float32 else []
@@ -133,11 +151,13 @@ def dq_config(problem: Problem, target: Target) -> Config:
 
 
 def _inputs(problem: Problem, config: Config) -> tiles.Inputs:
-    q = views.argument(problem.q)
-    k, v = (views.argument(each, pages=bool(problem.page_table)) for each in (problem.k, problem.v))
-    return tiles.Inputs(
-        q, k, v, config.tile_m, config.tile_n, config.k_width, config.v_width, config.ahead, config.chunk
+    q = views.argument(problem.q, narrow=config.piece > 0)
+    k, v = (
+        views.argument(each, narrow=bool(problem.page_table or config.piece))
+        for each in (problem.k, problem.v)
     )
+    sizes = (config.tile_m, config.tile_n, config.k_width, config.v_width)
+    return tiles.Inputs(q, k, v, *sizes, config.ahead, config.chunk, config.piece, config.held)
 
 
 def _launch(kernel: object, args: tuple[object, ...], config: Config, grid: Grid, machine: Machine) -> Launch:
@@ -157,13 +177,14 @@ def _launch(kernel: object, args: tuple[object, ...], config: Config, grid: Grid
         grid.tickets,
         config.warps,
         stages,
-        255,
+        config.registers,
         dependent,
     )
 
 
 def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machine: Machine) -> Launch:
-    return _launch(forward.attention_forward, (output,), config, grid, machine)
+    kernel = multistage_attention_forward if config.piece else forward.attention_forward
+    return _launch(kernel, (output,), config, grid, machine)
 
 
 def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine, cleared: range) -> Launch:
@@ -181,7 +202,7 @@ def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine, cle
     )
     args = (
         *map(views.argument, (arrays.out, arrays.grad)),
-        Pointer(Slot.grad_lse, torch.float32, aligned=False),
+        _GRAD_LSE,
         SAVED.delta,
         sequences.argument(problem),
         Int(count),
@@ -201,9 +222,12 @@ def key_gradients(problem: Problem, arrays: BackwardArrays) -> backward.KeyGradi
 def backward_launches(
     config: Config, problem: Problem, arrays: BackwardArrays, machine: Machine, with_dq: bool = False
 ) -> list[Launch]:
-    args = (views.argument(arrays.grad), SAVED, key_gradients(problem, arrays))
+    args = (views.argument(arrays.grad, narrow=config.piece > 0), SAVED, key_gradients(problem, arrays))
     grid = Grid(problem, True, config.tile_n, parts=config.parts)
-    return [_launch(backward.attention_dk_dv, args, config, grid, machine)]
+    if not config.piece:
+        return [_launch(backward.attention_dk_dv, args, config, grid, machine)]
+    results = [(True, False), (False, True)] if multistage.in_two(problem) else [(True, True)]
+    return [_launch(multistage_attention_dk_dv, (*args, *each), config, grid, machine) for each in results]
 
 
 def dq_launch(
@@ -220,4 +244,8 @@ def dq_launch(
     grid = Grid(
         problem, False, config.tile_m, parts=1 if refines else -(-problem.k.shape[3] // config.k_width)
     )
-    return _launch(backward.attention_dq, (views.argument(arrays.grad), SAVED, result), config, grid, machine)
+    args = (views.argument(arrays.grad), SAVED, result)
+    if config.piece:
+        ends = Ends(views.argument(arrays.out), _GRAD_LSE, arrays.grad_lse)
+        return _launch(multistage_attention_dq, (*args, ends), config, grid, machine)
+    return _launch(backward.attention_dq, args, config, grid, machine)

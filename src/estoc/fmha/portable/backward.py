@@ -126,6 +126,17 @@ def attention_dk_dv(
 
 
 @triton.jit
+def store_dbias(
+    result: QueryGradients, work: schedules.Work, rows: tl.tensor, keys: tl.tensor, dlogits: tl.tensor
+) -> None:
+    if result.has_dbias:
+        sequence = work.sequence
+        own = (rows < sequence.queries) & (keys < sequence.keys) & (work.part == 0)
+        at = views.Lines(tiles.query_lines(result.dbias, sequence, work.head, rows).starts, own)
+        views.store(result.dbias, at, sequence.k_start + keys, dlogits, result.added)
+
+
+@triton.jit
 def attention_dq(
     inputs: tiles.Inputs,
     grad: View,
@@ -167,10 +178,7 @@ def attention_dq(
         weights = softmax.weights(scoring, logits, shift)
         dweights = tiles.scores(inputs.chunk, grad, grad_at, dout, inputs.v, v_at, v)
         dlogits = scores.gradients(scoring, all, sequence, weights, dweights, delta, head, rows, keys)[1]
-        if result.has_dbias:
-            own = (rows < sequence.queries) & (keys < sequence.keys) & (work.part == 0)
-            at = views.Lines(tiles.query_lines(result.dbias, sequence, head, rows).starts, own)
-            views.store(result.dbias, at, sequence.k_start + keys, dlogits, result.added)
+        store_dbias(result, work, rows, keys, dlogits)
         if result.refines:
             excess += tl.sum(dlogits, 1, keep_dims=True)
             mass += tl.sum(weights, 1, keep_dims=True)

@@ -20,6 +20,8 @@ class Inputs(NamedTuple):
     v_width: Any
     ahead: Any  # keys that a block pulls into the L2 while the previous kernel ends
     chunk: Any  # for heads too wide to hold: the columns that `scores` reads at a time
+    piece: Any  # multistage: columns in each piece of a tile
+    held: Any  # multistage: how many of the tiles that stay are kept in registers
 
 
 @triton.jit

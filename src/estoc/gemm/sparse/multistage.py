@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from estoc.device import ptx, sparse_mma, tiles
+from estoc.device import compat, ptx, sparse_mma, tiles
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import fixup as fixups
 from estoc.gemm import output as outputs
@@ -106,7 +106,7 @@ def _fetch(
     for word in gl.static_range(words):
         block = strided.Block(work.batch, k * words + word, 2 * work.row, k * 0, across)
         pointers, inside = strided.locate(mainloop.metadata, block)
-        sparse_mma.start_copy(ring.metadata.index(stage * words + word), pointers, inside & wanted)
+        compat.start_copy(ring.metadata.index(stage * words + word), pointers, inside & wanted)
     async_copy.commit_group()
 
 
@@ -121,4 +121,4 @@ def _fetch_lines(
 ) -> None:
     rows, cols = tiles.indices(buffer.shape[0], buffer.shape[1], tiles.coalesced(buffer.shape, 1, 4, 4))
     pointers, inside = strided.locate(matrix, strided.Block(batch, top, k * buffer.shape[1], rows, cols))
-    sparse_mma.start_copy(buffer, pointers, inside & wanted)
+    compat.start_copy(buffer, pointers, inside & wanted)

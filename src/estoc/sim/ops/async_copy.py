@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from estoc.device import sparse_mma
+from estoc.device import compat
 from estoc.sim.ops import memory
 from estoc.sim.pointers import Pointers
 from estoc.sim.scheduler import current_role
@@ -15,7 +15,7 @@ from estoc.sim.translate import models
 _OPEN = "copies that are not yet a group"
 
 
-@models(sparse_mma.start_copy)
+@models(compat.start_copy)
 def copy(smem: Shared, pointer: Pointers, mask: Any = None) -> None:
     """Masked elements become zeros. The buffer counts as being written until a wait covers the group."""
     role, values = current_role(), memory.load(pointer, mask, 0)
