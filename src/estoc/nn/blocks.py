@@ -1,4 +1,4 @@
-"""Activations that transformers' blocks compute in several launches, in one, and one for the gradient."""
+"""The blocks around estoc's layers: activations in one launch, and no path that skips the layers."""
 
 import contextlib
 import functools
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
+from estoc.nn.layers import Linear, PackedLinear, TransposedLinear
 from estoc.ops import activations
 
+_OURS = (Linear, PackedLinear, TransposedLinear)
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 _GATES = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu_tanh"}
 _GELU = ("transformers.activations", "NewGELUActivation")
@@ -26,15 +28,25 @@ class Gelu(Module):
         return activations.activate(input, "gelu_tanh")
 
 
-def fuse(block: Any, converted: Any) -> None:
-    """If the layers of `block` are among the `converted`."""
-    for child in block.children():
-        spelled_out = (type(child).__module__, type(child).__name__) == _GELU and "forward" not in vars(child)
-        if spelled_out and any(each in converted for each in block.children()):
-            child.__class__ = Gelu
-    kind: Any = type(block)
-    if all(block._modules.get(name) in converted for name in _LAYERS) and _is_gated(kind):
-        block.__class__ = _fused(kind)
+def adapt(model: Module) -> None:
+    block: Any
+    for block in model.modules():
+        ours = {name for name, child in block._modules.items() if isinstance(child, _OURS)}
+        for child in block.children() if ours else ():
+            if (type(child).__module__, type(child).__name__) == _GELU and "forward" not in vars(child):
+                child.__class__ = Gelu
+        kind: Any = type(block)
+        if ours.issuperset(_LAYERS) and _is_gated(kind):
+            block.__class__ = _fused(kind)
+        # In inference, PyTorch's encoder would take its layers' weights and not call the layers.
+        if isinstance(block, torch.nn.TransformerEncoderLayer) and _has_ours(block):
+            block.activation_relu_or_gelu = 0
+        if isinstance(block, torch.nn.TransformerEncoder) and _has_ours(block):
+            block.use_nested_tensor = False
+
+
+def _has_ours(block: Module) -> bool:
+    return any(isinstance(each, _OURS) for each in block.modules())
 
 
 class _Formula(str):

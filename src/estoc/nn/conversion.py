@@ -79,9 +79,7 @@ def convert(
             raise ArgumentError(f"{chosen[group[0]] or 'the model'}: {error}") from None
         for layer in group:
             make_packed(layer, weight, activations, options)
-    for module in model.modules():
-        blocks.fuse(module, chosen)
-    leave_fused_paths(model)
+    blocks.adapt(model)
     return model
 
 
@@ -138,16 +136,3 @@ def make_packed(layer: Any, weight: PackedWeight, activations: str | None, optio
     del layer.weight
     layer.__class__ = PackedLinear
     layer.take(weight, activations, options)
-
-
-def leave_fused_paths(model: Module) -> None:
-    """In inference, PyTorch's encoder would take its layers' weights and not call the layers."""
-
-    def has_ours(module: Module) -> bool:
-        return any(isinstance(each, Linear | PackedLinear) for each in module.modules())
-
-    for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoderLayer) and has_ours(module):
-            module.activation_relu_or_gelu = 0
-        if isinstance(module, torch.nn.TransformerEncoder) and has_ours(module):
-            module.use_nested_tensor = False
