@@ -40,16 +40,27 @@ def test_stream_k_evens_out_the_last_wave():
     assert loads == {32, 33}
 
 
-SIDES = st.sampled_from([16, 64, 128, 256, 512])
+SIDES = st.sampled_from([8, 16, 64, 128, 256, 512])
 LARGE_GRIDS = st.builds(
     Grid, SIDES, SIDES, st.integers(1, 999), st.integers(1, 999), st.integers(1, 2**25), BATCHES
 )
 
 
 @settings(max_examples=400)
-@given(LARGE_GRIDS, st.integers(1, 400), DECOMPOSITIONS, st.none() | st.integers(1, 10**6))
+@given(
+    LARGE_GRIDS,
+    st.integers(1, 400) | st.integers(1000, 5000),
+    DECOMPOSITIONS,
+    st.none() | st.integers(1, 10**6),
+)
 def test_workspace_and_indices_stay_within_their_limits(grid, resident, decomposition, splits):
     for shares in partition.candidates(grid, resident, decomposition, splits):
         assert shares.workspace_bytes + 4 * COUNTERS <= 32 << 20
+        assert 2 * shares.split_tiles <= COUNTERS
         assert shares.units <= shares.split_tiles * grid.k_steps
         assert shares.split_tiles * grid.k_steps * (shares.units + 1) < 2**31
+
+
+def test_stream_k_over_many_small_blocks_splits_no_more_tiles_than_have_counters():
+    found = partition.candidates(Grid(8, 8, 89, 70, 132, (1, 1)), 2112, "stream_k", None)
+    assert [shares.split_tiles for shares in found] == [2006, 0]

@@ -22,6 +22,7 @@ from estoc.gemm import epilogue as epilogues
 from estoc.gemm import scheduler, strided
 from estoc.gemm.partition import Partition
 from estoc.gemm.problem import Problem
+from estoc.runtime.executor import COUNTERS
 from estoc.runtime.launch import Int, Pointer
 
 ARRIVAL = tl.constexpr(1 << 16)
@@ -50,6 +51,7 @@ def argument(
     """Each role holds sums of `shape`, and each thread may keep `registers` loads in flight."""
     rows, cols = shape
     roles = partition.grid.tile_m * partition.grid.tile_n // (rows * cols)
+    assert partition.split_tiles * roles <= COUNTERS
     # The last block adds up a tiny tile sooner than it could tell others to.
     tiny = rows * cols <= _TINY and problem.kind in ("weight_only", "narrow")
     slice_cols = cols if tiny else max(8, epilogues.least_cols(problem), triton.next_power_of_2(cols) // 8)

@@ -10,8 +10,8 @@ from estoc.runtime.executor import COUNTERS
 # With one set of counters, a launch's workspace stays within 32 MiB.
 PARTIAL_BYTES = (32 << 20) - 4 * COUNTERS
 
-# A tile has a counter for each role, and at least two units.
-_MAX_UNITS = COUNTERS // 2
+# A split tile has a counter for each role. In split-K it has at least two units.
+_MAX_UNITS = _MOST_SPLIT_TILES = COUNTERS // 2
 
 # Of K, in a grouped product. The fitted models price a fix-up at 1000 to 2000, and a thin wave runs faster.
 _WORTH_SAVING = 3072
@@ -177,7 +177,7 @@ def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
 def stream_k(grid: Grid, resident: int, tiles: int) -> Partition:
     """Share the K steps of the last `tiles` tiles evenly among the resident blocks."""
     units = min(resident, tiles * grid.k_steps, (PARTIAL_BYTES // grid.partial_bytes + 1) // 2)
-    if not tiles or units == tiles or not _fits_int32(grid, tiles, units):
+    if not 0 < tiles <= _MOST_SPLIT_TILES or units == tiles or not _fits_int32(grid, tiles, units):
         return Partition(grid, resident)
     return Partition(grid, resident, tiles, units)
 
