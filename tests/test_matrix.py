@@ -90,13 +90,21 @@ def retargeted(ptx, target):
     return re.sub(r"\.target sm_\w+", f".target sm_{target.sm}{target.suffix}", ptx)
 
 
+def is_alike(launch, target):
+    """Whether Triton gives `target` the PTX of its relative's launch."""
+    if launch.kernel.__name__ != "blackwell_gemm":
+        return target.sm not in PARTLY_ALIKE
+    fp4 = all(feeds[0].matrix.tma.dtype == torch.uint8 for feeds in launch.args[0][:2])
+    return not (fp4 and target.sm == 103)  # which takes fewer, deeper MMAs
+
+
 def compiled(job, verifies=False):
     """Each kernel's PTX and resources, once they are known to fit."""
     target, found = job.target, []
     lent = {
         cache.key(replace(launch, target=target)): launch
         for launch in replace(job, target=relative_of(target)).launches()
-        if target.sm not in PARTLY_ALIKE or launch.kernel.__name__ == "blackwell_gemm"
+        if is_alike(launch, target)
     }
     for launch in job.launches():
         binary = cache.binary_for(source := lent.get(cache.key(launch), launch))
