@@ -11,6 +11,7 @@ import estoc
 from estoc import arch
 from estoc.formats.catalog import find
 from estoc.ops import rehearsal
+from estoc.runtime.executor import COUNTERS
 
 SIDE, ROWS, LENGTH, RUNS = 2**31 - 1024, 2**30, 2**28, 2**31 - 2**16
 BF16, INT32 = torch.bfloat16, torch.int32
@@ -106,12 +107,31 @@ def test_the_largest_size_is_planned_and_the_next_is_refused(name, target):
     ("call", "words"),
     [
         (lambda: estoc.matmul(blank(2, 8).as_strided((2, 8), (2**39, 1)), blank(8, 8)), "stride"),
-        (lambda: estoc.matmul(blank(SIDE, 2, 3), blank(SIDE, 3, 2)), "blocks in one launch"),
+        (lambda: estoc.matmul(blank(SIDE, 2, 3), blank(SIDE, 3, 2), splits=1), "blocks in one launch"),
         (lambda: product(m=64, batch=2**30, backend="portable", tile=(16, 16, 16)), "in one index"),
     ],
 )
 def test_what_no_launch_can_describe_is_refused(call, words):
     assert words in plan(call)[1]
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options", "roles"),
+    [
+        (
+            blank(560, 2112),
+            blank(2880, 2112),
+            {"schedule": "thin", "tile": (16, 16, 16), "decomposition": "stream_k"},
+            1,
+        ),
+        (blank(32, 1024), mxfp4(2**20, 1024), {"tile": (128, 8, 256), "cluster": (1, 4), "splits": 2}, 8),
+    ],
+)
+def test_every_role_of_every_split_tile_has_a_counter(x, weight, options, roles):
+    """One has 16 blocks on an SM and a nearly full last wave; the other, many roles in a small tile."""
+    for choice in estoc.explain(estoc.linear, x, weight, arch="sm_90a", **options).choices:
+        assert choice.partition.split_tiles * roles <= COUNTERS
+        choice.launch(arch.resolve("sm_90a"))
 
 
 def test_a_gate_over_too_many_rows_of_experts_takes_two_launches():

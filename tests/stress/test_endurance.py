@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 from stress.examples import BF16, EXAMPLES, Maker
-from support import has_gpu
 
 import estoc
 from estoc import arch
@@ -130,12 +129,14 @@ def held(device):
     return sys.getallocatedblocks(), pages * os.sysconf("SC_PAGE_SIZE"), *on_gpu
 
 
-def test_new_shapes_and_addresses_leave_memory_flat(monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "shapes", "repeats"), [("meta", 60, 1), pytest.param("cuda", 1000, 25, marks=pytest.mark.gpu)]
+)
+def test_new_shapes_and_addresses_leave_memory_flat(device, shapes, repeats, monkeypatch):
     """100,000 calls on 4,000 shapes. Without a GPU, fewer are planned and nothing is launched."""
     for module in ("ops.plans", "formats.plans"):
         monkeypatch.setattr(f"estoc.{module}._REMEMBERED", 12)  # so that they are full from the start
     monkeypatch.setattr("estoc.fmha.plan._build_for_other_lengths", lambda *arguments: None)
-    device, shapes, repeats = ("cuda", 1000, 25) if has_gpu() else ("meta", 60, 1)
     memory, rng = torch.zeros(4 * MIB, dtype=BF16, device=device), random.Random(0)
 
     def run(sizes):

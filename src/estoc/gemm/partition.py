@@ -12,6 +12,7 @@ PARTIAL_BYTES = (32 << 20) - 4 * COUNTERS
 
 # A split tile has a counter for each role. In split-K it has at least two units.
 _MAX_UNITS = _MOST_SPLIT_TILES = COUNTERS // 2
+_SMALLEST_ROLE, _MOST_ROLES = 64 * 8, 16  # in sums; and two in each block of the largest Hopper cluster
 
 # Of K, in a grouped product. The fitted models price a fix-up at 1000 to 2000, and a thin wave runs faster.
 _WORTH_SAVING = 3072
@@ -164,7 +165,8 @@ def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
     """Cut the last `tiles` tiles in `splits` parts each, as far as K and the workspace allow."""
     room = min(PARTIAL_BYTES // grid.partial_bytes, _MAX_UNITS)
     splits = min(splits, grid.k_steps, room)
-    tiles = min(tiles, room // splits)
+    roles = min(_MOST_ROLES, cdiv(grid.tile_m * grid.tile_n, _SMALLEST_ROLE))
+    tiles = min(tiles, room // splits, COUNTERS // roles)
     while splits > 1 and not _fits_int32(grid, tiles, tiles * splits):
         tiles, splits = (tiles // 2, splits) if tiles > 1 else (1, splits // 2)
     return (
