@@ -33,6 +33,19 @@ def test_float32_gradients_of_a_row_at_the_lowest_value(site):
     reference.check(arguments)
 
 
+def test_rounding_of_the_lse_is_absorbed_with_heads_first_and_an_odd_size(site):
+    arguments = qkv(site.device, 2, 21, 30, heads=3, size=24, v_size=5)
+    arguments["bias"] = torch.randn(2, 3, 21, 30).to(arguments["q"])
+    reference.check(arguments, grad_lse=True)  # which PyTorch's logsumexp gets wrong for the row below
+    arguments["bias"][1, 2, 5] = LOWEST
+    reference.check(arguments)
+    grad = torch.randn(2, 3, 21, 5).to(arguments["q"])
+    expected = reference.results(reference.ours, arguments, [grad.transpose(1, 2).contiguous()])
+    q, k, v = (arguments[name].transpose(1, 2).requires_grad_() for name in "qkv")
+    estoc.scaled_dot_product_attention(q, k, v, arguments["bias"]).backward(grad)
+    assert torch.equal(v.grad.transpose(1, 2), expected["dv"])
+
+
 def test_a_row_with_every_key_masked(site):
     arguments = SCENARIOS["mask and dropout"](site.device)
     arguments["mask"][7] = False

@@ -14,7 +14,7 @@ from estoc.fmha.config import BackwardArrays, Config, padded
 from estoc.fmha.hopper import backend as hopper
 from estoc.fmha.multistage import shapes as multistage
 from estoc.fmha.portable import backend as portable
-from estoc.fmha.problem import MAX_LENGTH, Array, Problem
+from estoc.fmha.problem import MAX_LENGTH, Array, Problem, Slot
 from estoc.fmha.schedule import Grid
 from estoc.runtime import verdicts
 from estoc.runtime.launch import Launch
@@ -103,6 +103,9 @@ class Backward:
     def launches(self, arrays: BackwardArrays, whole: bool, machine: Machine) -> list[Launch]:
         problem, backend = self.problem, BACKENDS[self.config.backend]
         launches = extents.launches(problem, True, machine)
+        if whole:
+            given, arrays = arrays.grad, arrays._replace(grad=absorbed(arrays.grad))
+            launches.append(portable.absorb_launch(problem, given, arrays.grad, machine))
         launches += extents.launches(problem, False, machine) if self.dq_config else []
         if self.dq_config and self.dq_config.piece:  # that kernel makes delta too
             launches.append(portable.dq_launch(self.dq_config, problem, arrays, machine))
@@ -125,6 +128,13 @@ class Backward:
         return f"{self.config}; dq " + (
             f"apart: {self.dq_config}" if self.dq_config else "by atomic additions"
         )
+
+
+def absorbed(grad: Array) -> Array:
+    """Where the output's gradient goes once it has absorbed the rounding of lse. Rows start on 16 bytes."""
+    size = grad.shape[3]
+    blank = torch.empty(*grad.shape[:3], size + -size % 8, dtype=grad.dtype, device="meta")
+    return Array.of(Slot.absorbed, blank[..., :size])
 
 
 def objections(problem: Problem, machine: Machine, backward: bool) -> dict[str, str | None]:

@@ -143,11 +143,13 @@ class BackwardPlan:
         sparse = bool(problem.k_lengths or problem.page_table)
         self._cleared = [index for index in range(1, len(self.blanks)) if sparse or index == 3]
         given = [*_present(_OPERANDS, operands), Slot.out, Slot.lse, Slot.grad]
-        given += [*[Slot.grad_lse] * wishes.grad_lse, Slot.delta, *range(Slot.dq, Slot.dq + len(self.blanks))]
+        given += [*[Slot.grad_lse] * wishes.grad_lse, *[Slot.lse_rest] * wishes.whole]
+        given += [Slot.delta, *range(Slot.dq, Slot.dq + len(self.blanks))]
         temporaries: dict[int, tuple[int, torch.dtype]] = {
             Slot.query_extents: (extents.size(problem, False), torch.int32),
             Slot.key_extents: (extents.size(problem, True), torch.int32),
             Slot.dq_sums: (choice.dq_sums, torch.float32),
+            Slot.absorbed: (builder.absorbed(arrays.grad).span * wishes.whole, grad.dtype),
         }
         slots = Slots(given, Slot.out, temporaries, Slot.counters)
         self._run = _chain(choice.launches(arrays, wishes.whole, executor.machine), slots, executor)
@@ -157,7 +159,7 @@ class BackwardPlan:
             _build_for_other_lengths(problem, arrays.out, executor, wishes, others)
 
     def run(self, inputs: Sequence[Tensor | None], delta: Tensor, grads: Sequence[Tensor]) -> None:
-        """`inputs` are the operands, out, lse, and the gradients of those two."""
+        """`inputs` are the operands, out, lse, the gradients of those two, and lse's rest."""
         for index in self._cleared:
             grads[index].zero_()
         self._run([*[each for each in inputs if each is not None], delta, *grads], self._floats)

@@ -15,7 +15,8 @@ MAX_LENGTH = 1 << 28  # sums of a few positions must fit in int32
 Slot: Any = IntEnum(  # type: ignore[misc]
     "Slot",
     "q k v out lse counters partials bias sinks q_starts k_starts k_lengths page_table seed lse_rest "
-    "query_extents q_thirds k_thirds v_thirds key_extents grad grad_lse delta dq dk dv dbias dq_sums",
+    "query_extents q_thirds k_thirds v_thirds key_extents grad grad_lse delta dq dk dv dbias dq_sums "
+    "absorbed",
     start=0,
 )
 
@@ -49,6 +50,11 @@ class Array:
         stride = (self.strides[1] or self.shape[3]) if grows else 0
         shape, strides = (self.shape[0], rows, *self.shape[2:]), (self.strides[0], stride, *self.strides[2:])
         return replace(self, shape=shape, strides=strides)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def vector(self) -> int:

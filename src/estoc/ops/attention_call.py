@@ -96,15 +96,13 @@ def backward(
     """The bias gets a gradient only if `bias` is set."""
     out, lse, rest = results
     if rest is not None:
-        # Weights rebuilt from the rounded lse are off by one factor a row, which the gradient absorbs.
-        factor = (-rest).exp()
-        by_row = factor if settings.heads_first else factor.mT
-        grad = torch.mul(grad, by_row[..., None], out=grad.new_empty(grad.shape))
-        grad_lse = None if grad_lse is None else grad_lse * factor
+        # Weights rebuilt from the rounded lse are off by one factor a row, which the gradients absorb.
+        rest = rest.contiguous()
+        grad_lse = None if grad_lse is None else grad_lse * (-rest).exp()
     # Only autograd has `rest`, and only it knows that `out` was not merged.
     wishes = (grad_lse is not None, bias, torch.are_deterministic_algorithms_enabled(), rest is not None)
     tensors = (*operands, out, lse, grad, grad_lse)
-    return planned(Backward, tensors, settings, wishes).run(tensors)
+    return planned(Backward, tensors, settings, wishes).run(tensors, rest)
 
 
 class Backward:
@@ -126,7 +124,7 @@ class Backward:
             self._new_delta = allocator_like(lse, grad.device)
             self._finished = operands.sinks is None and all(map(_is_like, blanks, tensors))
 
-    def run(self, tensors: Sequence[Any]) -> Gradients:
+    def run(self, tensors: Sequence[Any], rest: Tensor | None) -> Gradients:
         grads: list[Any]
         if self._plan:
             inputs = tensors
@@ -134,11 +132,13 @@ class Backward:
                 operands, *others = _for_kernels(*self._rows_first(tensors))
                 inputs = (*operands, *others)
             grads, delta = [new() for new in self._new_grads], self._new_delta()
-            self._plan.run(inputs, delta, grads)
+            self._plan.run((*inputs, rest), delta, grads)
             if self._finished:
                 return Gradients(*grads)
         else:
             operands, out, lse, grad, grad_lse = self._rows_first(tensors)
+            if rest is not None:
+                grad = torch.mul(grad, (-rest).exp().mT[..., None], out=grad.new_empty(grad.shape))
             found, delta = attention_torch.backward(
                 operands, self._settings, grad, out, lse, grad_lse, self._wishes
             )

@@ -187,10 +187,28 @@ def forward_launch(config: Config, grid: Grid, out: Array, output: Output, machi
     return _launch(kernel, (output,), config, grid, machine)
 
 
-def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine, cleared: range) -> Launch:
-    count, dependent = problem.q.shape[0] * problem.queries * problem.heads, machine.target.has("pdl")
+def _by_rows(problem: Problem) -> tuple[int, int, int]:
+    """For a pass over the output's rows: how many there are, and the height and width of a block's tile."""
     width = min(128, padded(problem.v.shape[3], 16))
-    height = 4096 // width
+    return problem.q.shape[0] * problem.queries * problem.heads, 4096 // width, width
+
+
+def absorb_launch(problem: Problem, grad: Array, absorbed: Array, machine: Machine) -> Launch:
+    (count, height, width), dependent = _by_rows(problem), machine.target.has("pdl")
+    args = (
+        *map(views.argument, (grad, absorbed)),
+        Pointer(Slot.lse_rest, torch.float32, aligned=False),
+        sequences.argument(problem),
+        Int(count),
+        height,
+        width,
+        dependent,
+    )
+    return Launch(backward.attention_absorb, args, machine.target, -(-count // height), dependent=dependent)
+
+
+def delta_launch(problem: Problem, arrays: BackwardArrays, machine: Machine, cleared: range) -> Launch:
+    (count, height, width), dependent = _by_rows(problem), machine.target.has("pdl")
     blocks, step = -(-count // height), backward.CLEARED.value
     each = Int(-(-len(cleared) // (blocks * step)) * step, 16)
     zeros = backward.Zeros(

@@ -40,6 +40,42 @@ class Zeros(NamedTuple):
 
 
 @triton.jit
+def _rows(all: sequences.Sequences, count: tl.tensor, height: tl.constexpr) -> tl.tuple:
+    """For a block's share of all rows: batch entry, row and head, whether it exists, and its place in lse."""
+    # Heads are the fast index, because they usually lie side by side in memory.
+    index = tl.program_id(0) * height + tl.arange(0, height)
+    heads, token = index % all.heads, index // all.heads
+    batch, rows = token // all.queries, token % all.queries
+    return batch, rows, heads, index < count, (batch * all.heads + heads) * all.queries + rows
+
+
+@triton.jit
+def attention_absorb(
+    grad: View,
+    absorbed: View,
+    lse_rest: tl.tensor,
+    all: sequences.Sequences,
+    count: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    dependent: tl.constexpr,
+) -> None:
+    """Weights rebuilt from the rounded lse are off by one factor a row, which the gradient absorbs."""
+    schedules.enter(dependent)
+    batch, rows, heads, valid, at = _rows(all, count, height)
+    grad_at = views.lines(grad, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
+    absorbed_at = views.lines(absorbed, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
+    rest = tl.load(lse_rest + at, valid, 0.0)
+    # The hardware's exponential is a few bits short of float32.
+    factor = tl.exp(-rest.to(tl.float64 if grad.base.dtype.element_ty == tl.float32 else tl.float32))
+    for first in range(0, grad.size, width):
+        dims = first + tl.arange(0, width)[None, :]
+        views.store(
+            absorbed, absorbed_at, dims, views.load(grad, grad_at, dims) * factor.to(tl.float32)[:, None]
+        )
+
+
+@triton.jit
 def attention_delta(
     out: View,
     grad: View,
@@ -55,10 +91,7 @@ def attention_delta(
 ) -> None:
     """delta = out . grad - grad_lse, for each of `count` rows."""
     schedules.enter(dependent)
-    # Heads are the fast index, because they usually lie side by side in memory.
-    index = tl.program_id(0) * height + tl.arange(0, height)
-    heads, token = index % all.heads, index // all.heads
-    batch, rows, valid = token // all.queries, token % all.queries, index < count
+    batch, rows, heads, valid, at = _rows(all, count, height)
     out_at = views.lines(out, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
     grad_at = views.lines(grad, batch[:, None], rows[:, None], heads[:, None], valid[:, None])
     if zeros.wanted:
@@ -72,7 +105,7 @@ def attention_delta(
         sums = tl.fma(
             views.load(out, out_at, dims).to(tl.float32), views.load(grad, grad_at, dims).to(tl.float32), sums
         )
-    total, at = tl.sum(sums, 1), (batch * all.heads + heads) * all.queries + rows
+    total = tl.sum(sums, 1)
     if has_grad_lse:
         total -= tl.load(grad_lse + at, valid, 0.0)
     tl.store(delta + at, total, valid)
