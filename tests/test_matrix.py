@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import Compiler
+from support import SPILLS_BUDGETED, Compiler
 
 import estoc
 from estoc import UnsupportedError, arch
@@ -162,9 +162,11 @@ def test_a_family_on_a_target(sm, family):
         if family.startswith("gemm/blackwell"):
             check_blackwell(launch, ptx, resources)
     spilled = max(resources.spill_bytes for _, _, resources in multiplying)
-    # Registers are budgeted under 3.6 and 3.9. Under the Tritons between, a spill is only reported.
-    budgeted = arch.triton_version() not in ((3, 7), (3, 8))
-    if backend != "portable" and spilled and (spilled <= KNOWN_TO_SPILL.get(family, 0) or not budgeted):
+    if (
+        backend != "portable"
+        and spilled
+        and (spilled <= KNOWN_TO_SPILL.get(family, 0) or not SPILLS_BUDGETED)
+    ):
         pytest.xfail(f"{spilled} bytes spill")
     assert backend == "portable" or not spilled
 
