@@ -23,8 +23,7 @@ pytestmark = pytest.mark.compiles
 RELATIVES = {103: 100, 110: 100, 121: 120}
 PARTLY_ALIKE = (103, 110)  # only in the Blackwell product, since Triton picks their reductions differently
 TUNED = {"hopper": "wgmma", "blackwell": "tcgen05"}
-KNOWN_TO_SPILL = ["gemm/hopper/fp8", "gemm/hopper/fp8_block"]  # outside the mainloop
-KNOWN_TO_SPILL += ["gemm/hopper/tf32", "gemm/hopper/int8"] if arch.triton_version() == (3, 7) else []
+KNOWN_TO_SPILL = {"gemm/hopper/fp8": 16, "gemm/hopper/fp8_block": 32}  # bytes, outside the mainloop
 ONLY_PORTABLE = [f"gemm/blackwell/{name}" for name in ("fp8_block", "weight_only", "sparse")]
 
 
