@@ -7,7 +7,7 @@ import torch
 
 import estoc
 from estoc import arch
-from estoc.bench import decoding, formats, gated, harness, peers, timing, training
+from estoc.bench import attention, decoding, formats, gated, harness, peers, timing, training
 from estoc.bench.shapes import Shape
 from estoc.ops import rehearsal
 from estoc.runtime import cache
@@ -107,3 +107,11 @@ def test_models_are_rehearsed_without_a_gpu(name):
     names = {launch.kernel.__name__ for launch in launches}
     assert "hopper_gemm" in names and "elementwise" not in names
     assert name == "swiglu" or any("attention" in each for each in names)
+
+
+@pytest.mark.parametrize("name", ["attention-local-training", "attention-decode"])
+def test_attention_is_rehearsed_without_a_gpu(name):
+    for work in attention.WORKLOADS[name](0)[:2]:
+        launches = rehearsal.launches_of([work.rehearse], arch.Machine.typical(arch.resolve("sm_90a")))
+        assert any("backward" in launch.kernel.__name__ for launch in launches) == work.backward
+        assert launches

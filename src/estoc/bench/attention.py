@@ -156,7 +156,7 @@ def peers(work: Workload, flex: bool = True) -> dict[str, Callable[..., Tensor]]
 def case(work: Workload, flex: bool = True, **options: Any) -> Case:
     attends: dict[str, Any] = {OURS: functools.partial(work.attend, **options), **peers(work, flex)}
     rivals = {name: rival(attend) for name, attend in attends.items()}
-    return Case(str(work), work.flops, work.inputs, rivals, work.checker, work.describe)
+    return Case(str(work), work.flops, work.inputs, rivals, work.checker, work.describe, work.rehearse)
 
 
 def _cases(name: str, seed: int, count: int | None) -> list[Case]:

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -88,6 +88,10 @@ class Workload:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         return estoc.attention(q, k, v, bias=bias, **self.arguments, **options)
+
+    def rehearse(self) -> None:
+        blank = replace(self, device="meta")
+        rival(blank.attend)(*blank.inputs())
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, grad: Tensor | None) -> str:
         report = estoc.explain(estoc.attention, q, k, v, bias=bias, **self.arguments)

@@ -35,7 +35,15 @@ def case(work: Workload, attend: Attend, note: str = "", only: str = "") -> Case
     peers = attention.peers(work, flex=False)
     rivals = {f"PyTorch: {name}": rival(each) for name, each in peers.items() if only in ("", name)}
     label = str(work) + " fp16" * (work.dtype == torch.float16) + f" {note}" * bool(note)
-    return Case(label, work.flops, work.inputs, {OURS: rival(attend), **rivals}, work.checker, costs=True)
+    return Case(
+        label,
+        work.flops,
+        work.inputs,
+        {OURS: rival(attend), **rivals},
+        work.checker,
+        rehearse=work.rehearse,
+        costs=True,
+    )
 
 
 def workloads(rng: random.Random, sizes: tuple[int, ...], lengths: tuple[int, int]) -> Iterator[Workload]:

@@ -98,7 +98,9 @@ def _products(rng: random.Random) -> Iterator[Case]:
 def _attention(rng: random.Random) -> Iterator[Case]:
     for work in sweep_attention.workloads(rng, (64, 64, 128, 128, 128, 128, 64, 64), (256, 8192)):
         yield replace(
-            sweep_attention.case(work, _as_sm_80(work.attend), only="FlashAttention-2"), costs=False
+            sweep_attention.case(work, _as_sm_80(work.attend), only="FlashAttention-2"),
+            costs=False,
+            rehearse=lambda: None,
         )
 
 
