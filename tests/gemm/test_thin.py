@@ -67,3 +67,8 @@ def test_float32_sums_each_step_by_itself(hopper):
     a, b = torch.ones(3, 1040, device=hopper.device), torch.ones(1040, 5, device=hopper.device)
     a[:, 0], a[:, 1:16] = 2**24, 0
     assert_product(estoc.matmul(a, b, schedule="thin", tile=(8, 8, 16), splits=1), a, b)
+
+
+def test_tiles_and_blocks_together_fit_an_int32():
+    shares = choice(*[(2**31 - 1024, 1, 1)] * 2).partition
+    assert 1024 >= shares.blocks > 132

@@ -144,6 +144,7 @@ def _priced(backend: Backend, problem: Problem, machine: Machine, options: Optio
     def priced(config: Config) -> Iterator[Choice]:
         seen = frames[config.swap]
         grid, resident = Grid.over(seen, config.cluster_tile), backend.resident(config, seen, machine)
+        resident = max(1, min(resident, 2**31 - grid.tiles))  # the scheduler adds the two in an int32
         if problem.groups:
             later = partition.deferred(grid, resident, seen.k, decomposition, splits)
             time = passing + routing.microseconds(backend, config, seen, later, machine)

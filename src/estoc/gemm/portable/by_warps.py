@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import triton
+import triton.language as tl
 
 from estoc.arch import Machine, Target
+from estoc.device.divide import divisor
+from estoc.gemm import scheduler, strided
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.portable.backend import Portable
+from estoc.gemm.portable.kernel import Mainloop
 from estoc.gemm.problem import Problem
+from estoc.runtime.launch import Launch
 
 _RESERVED_BYTES = 1024  # by the driver, for each block
 
@@ -57,6 +66,40 @@ class ByWarps(Portable):
             time *= 4 if self.is_crowded(config, problem) else 1  # it spills, so only if asked for
         memory = sum(map(problem.bytes_of, (problem.a, problem.b, problem.out))) / (chip.gbytes_per_s * 900)
         return 2.9 + (time**3 + memory**3) ** (1 / 3)
+
+    def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
+        return _multiply, ()
+
+    def launch(
+        self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
+    ) -> Launch:
+        launch = super().launch(config, problem, partition, target, deterministic)
+        tiles = partition.grid.tiles
+        if partition.units or problem.groups or tiles >= 1 << 30:  # the scheduler adds tiles to blocks
+            return launch
+        # With a block for each tile the GPU balances its SMs, whichever blocks come to share one.
+        mainloop, schedule, *rest = launch.args
+        return replace(launch, args=(mainloop, schedule._replace(blocks=divisor(tiles)), *rest), blocks=tiles)
+
+
+@triton.jit
+def _multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """Lines past the edge wrap round, and reach only sums that are not written. So only K takes a mask."""
+    rows, cols = (work.row + rows) % mainloop.a.rows, (work.col + cols) % mainloop.b.cols
+    sums, zero = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32), work.row * 0
+    depth = tl.arange(0, mainloop.tile_k)
+    # They differ if only one is a padded copy.
+    a_depth, b_depth = strided.extents(mainloop.a, work.batch)[1], strided.extents(mainloop.b, work.batch)[0]
+    for k in range(work.k_begin, work.k_end):
+        start = k * mainloop.tile_k
+        a, _ = strided.locate(mainloop.a, strided.Block(work.batch, zero, start, rows, depth[None, :]))
+        b, _ = strided.locate(mainloop.b, strided.Block(work.batch, start, zero, depth[:, None], cols))
+        a, b = (
+            tl.load(a, depth[None, :] < a_depth - start, 0),
+            tl.load(b, depth[:, None] < b_depth - start, 0),
+        )
+        sums = tl.dot(a, b, sums)
+    return sums
 
 
 def _fitting(config: Config, problem: Problem, target: Target) -> int:
