@@ -203,7 +203,11 @@ def test_autocast_leaves_scales_alone():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_compiling_keeps_the_activation_in_the_operator(device):
+@pytest.mark.parametrize("as_kernel", [False, True])
+def test_compiling_keeps_the_activation_in_the_operator(device, as_kernel, monkeypatch):
+    """Dynamo takes a jit function for a kernel only if it finds a GPU."""
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: as_kernel)
+
     def function(x, weight, packed, cap):
         y = estoc.linear(x, weight, activation="swiglu", interleaved=True, row_scale=x[:, 0])
         return estoc.linear(y, packed, activation=capped, extras=(cap,), residual=y[:, :8])
@@ -262,3 +266,17 @@ def test_a_layer_keeps_its_activation_when_it_is_packed(activations):
     torch.testing.assert_close(*grads, atol=0.03, rtol=0.1)
     with pytest.raises(ArgumentError, match="must be even"):
         estoc.nn.Linear(4, 5, activation="geglu")
+
+
+def test_a_compiled_function_follows_a_change_of_activation(monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    torch.compiler.reset()
+    compiled = torch.compile(estoc.linear, backend="eager", fullgraph=True)
+    x, weight, cap = normal(5, 16), normal(8, 16), normal(8)
+    for given in ({"activation": capped, "extras": (cap,)}, {"activation": "relu"}, {"activation": halved}):
+        assert torch.equal(compiled(x, weight, **given), estoc.linear(x, weight, **given))
+
+
+@triton.jit
+def halved(sums):
+    return sums / 2

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,13 @@ from estoc.errors import ArgumentError, UnsupportedError
 
 _PROBE = (4, 8)
 _by_spelling: dict[str, Any] = {}
+_traced: list[str | None] = []
+
+
+class Spelled(NamedTuple):
+    """Stands for a function while Dynamo traces."""
+
+    name: str
 
 
 def is_jit(function: Any) -> bool:
@@ -81,7 +88,26 @@ def spelling(function: Any) -> str:
     return name
 
 
-spelling._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def as_traced(function: Any) -> Any:
+    """With a GPU present, Dynamo takes a jit function for a kernel, and lets traced code ask it nothing."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note)
+    name = _noted()
+    return function if name is None else Spelled(name)
+
+
+def _note(context: Any) -> None:
+    variable = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    found = getattr(variable, "kernel", None) or getattr(variable, "value", None)
+    _traced[:] = [spelling(found) if is_jit(found) else None]
+
+
+def _noted() -> str | None:
+    return _traced[0]
+
+
+_noted._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def find(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from estoc.errors import ArgumentError
 from estoc.gemm.activation import GATED, PLAIN, Activation
@@ -48,7 +48,7 @@ def spell(
 
 def form(names: tuple[str, ...], function: Any, interleaved: bool) -> Form:
     if is_compiling():
-        return _form(names, function, interleaved)
+        return _form(names, custom.as_traced(function) if is_dynamo_compiling() else function, interleaved)
     if not (function is None or isinstance(function, str) or custom.is_jit(function)):
         raise TypeError(f"activation must be a name or a @triton.jit function, not {function!r}")
     return _known_form(names, function, interleaved)

@@ -27,7 +27,8 @@ def spell(form: Form, inputs: Sequence[Any], options: dict[str, Any]) -> tuple[P
     depths = [side.shape[-1] if type(side) in PACKINGS else 0 for side in inputs[:2]]
     if form.activation:
         function = form.activation.function
-        name = function if function is None or isinstance(function, str) else custom.spelling(function)
+        name = function.name if isinstance(function, custom.Spelled) else function
+        name = name if name is None or isinstance(name, str) else custom.spelling(name)
         options = {**options, "activation": (name, form.activation.interleaved)}
     recipe = literal(form.names, form.transposed, form.matrices_only, a_spelling, b_spelling, fixed(options))
     return a, b, depths, recipe
