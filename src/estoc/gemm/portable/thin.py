@@ -48,11 +48,11 @@ def competes(problem: Problem, options: Options, copies: bool) -> bool:
     harmless = {"deterministic": options.deterministic, "fast_accum": options.fast_accum}
     if options not in (Options(**harmless), Options(**harmless, backend=Thin.name)) or not problem.k:  # type: ignore[arg-type]
         return False
-    middle = sorted((problem.m, problem.n, problem.k))[1]
+    middle, short = sorted((problem.m, problem.n, problem.k))[1], min(problem.m, problem.n)
     if problem.kind == "fp32":
-        return middle <= 128 or min(problem.m, problem.n) <= 16
+        return middle <= 128 or short <= 16
     # With a few rows the gain is small, and one weight would need too many kernels.
-    return middle <= 64 or (copies and (middle <= 128 or min(problem.m, problem.n) == 1))
+    return middle <= (128 if copies or short <= 16 else 64) or (copies and short == 1)
 
 
 def _tiles(problem: Problem) -> dict[tuple[int, int, int], tuple[int, int]]:
@@ -72,8 +72,12 @@ class Thin(Portable):
 
     def menu(self, problem: Problem, target: Target, batch_invariant: bool) -> Iterator[Config]:
         short, long = sorted((problem.m, problem.n))
+        aligned = problem.a.vectorised and problem.b.vectorised
         for tile in _tiles(problem):
             m, n, _ = tile
+            # The model overrates large tiles where TMA could serve, and MMAs on a row of scalar loads.
+            if m * n == 64 * 64 if aligned else m > short == 1 and min(long, problem.k) > 64:
+                continue
             sizes = (short, long, problem.k) if m == 1 else (long, short, problem.k)
             padded = any(side > max(16, 4 * size) for side, size in zip(tile, sizes, strict=True))
             if not padded and (m > 1 or short == 1) and (n > 1 or long == 1):
