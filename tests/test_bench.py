@@ -105,7 +105,7 @@ def test_models_are_rehearsed_without_a_gpu(name):
     (case,) = (gated.SUITES | decoding.SUITES | training.SUITES)[name](0, 1)
     launches = rehearsal.launches_of([case.rehearse], arch.Machine.typical(arch.resolve("sm_90a")))
     names = {launch.kernel.__name__ for launch in launches}
-    assert "hopper_gemm" in names and "elementwise" not in names
+    assert "hopper_gemm" in names and ("elementwise" in names) == (name in training.SUITES)
     assert name == "swiglu" or any("attention" in each for each in names)
 
 

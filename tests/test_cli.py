@@ -72,7 +72,7 @@ def test_gemm_takes_every_format(run, flags, expected):
 
 
 def test_gemm_fails_on_a_wrong_result(run, monkeypatch):
-    monkeypatch.setattr(call, "run", lambda form, inputs, floats, out, *rest: out.zero_())
+    monkeypatch.setattr(call.Call, "run", lambda self, inputs, floats, out: out.zero_())
     code, text = run("gemm", *SMALL)
     assert code == 1 and "Disposition: Failed" in text
 

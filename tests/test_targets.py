@@ -83,7 +83,7 @@ def pretend_b200(tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "_DECOMPOSITIONS", ({},))
 
     def backend(name="bf16", **options):
-        operands = samples.layer((8, 8, 64), "TN", samples.read_types(("a", "b"), name, name), "cpu")
+        operands = samples.layer((136, 136, 192), "TN", samples.read_types(("a", "b"), name, name), "cpu")
         return estoc.explain(estoc.linear, *operands, **options).choice.config.backend
 
     with estoc.simulate("sm_100a", sms=4) as simulator:
