@@ -54,7 +54,9 @@ def check(
     table = Table(Column("Family", no_wrap=True), "Result", "Cases", "Against portable", "Note", box=None)
     for name, outcome in _rows({name: outcomes[name] for name in names}).items():
         speed = f"{outcome.speedup:.2f}x" if outcome.speedup else ""
-        table.add_row(name, outcome.result, str(outcome.cases or ""), speed, Text(outcome.note))
+        table.add_row(
+            name, outcome.result, str(outcome.cases or ""), speed, Text(outcome.note.partition("\n")[0])
+        )
     print(max(outcome.machine for outcome in outcomes.values()))
     rich.print(table)
     if any(outcome.result == "FAILED" for outcome in outcomes.values()):
