@@ -42,9 +42,9 @@ def _rehearse(shape: shapes.Shape) -> None:
     estoc.matmul(a, b)
 
 
-def inputs(shape: shapes.Shape) -> list[Tensor]:
+def inputs(shape: shapes.Shape, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> list[Tensor]:
     sizes = zip(((shape.m, shape.k), (shape.k, shape.n)), shape.layout, strict=True)
-    return [samples.matrix(*size, letter, torch.bfloat16, "cuda").normal_() for size, letter in sizes]
+    return [samples.matrix(*size, letter, dtype, device).normal_() for size, letter in sizes]
 
 
 def _padded_matmul(a: Tensor, b: Tensor) -> Tensor:

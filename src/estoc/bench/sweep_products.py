@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 import estoc
-from estoc.bench import calls, shapes
+from estoc.bench import calls, gemm, shapes
 from estoc.bench.harness import Case
 from estoc.bench.shapes import Shape, log_uniform
-from estoc.ops import samples
 
 _PEER = "PyTorch"
 _NAMES = {torch.bfloat16: "", torch.float16: " fp16", torch.float32: " fp32"}
@@ -21,9 +20,9 @@ Range = tuple[int, int]
 
 
 def _operands(shape: Shape, batch: int, dtype: torch.dtype, device: str) -> list[Tensor]:
-    sides = zip(((shape.m, shape.k), (shape.k, shape.n)), shape.layout, strict=True)
     if not batch:
-        return [samples.matrix(*size, letter, dtype, device).normal_() for size, letter in sides]
+        return gemm.inputs(shape, dtype, device)
+    sides = zip(((shape.m, shape.k), (shape.k, shape.n)), shape.layout, strict=True)
     made = [
         (torch.randn(batch, *size[:: 1 if letter == "T" else -1], dtype=dtype, device=device), letter)
         for size, letter in sides

@@ -81,16 +81,19 @@ def _as_lines(matrix: Matrix) -> Matrix:
     return matrix if matrix.fast_axis else matrix.transposed()
 
 
+def _tile(lines: Matrix) -> tuple[int, int]:
+    return _LINES.value, 8 * _WORDS.value // lines.dtype.itemsize
+
+
 def _blocks(problem: Problem, lines: Matrix) -> int:
-    across = cdiv(lines.shape[1] * lines.dtype.itemsize, 8 * _WORDS.value)
-    return math.prod(problem.copies(lines)) * cdiv(lines.shape[0], _LINES.value) * across
+    return math.prod((*problem.copies(lines), *tilings.counts(lines.shape, _tile(lines))))
 
 
 def _copy(problem: Problem, source: Matrix, target: Matrix) -> Copy:
     if source.dtype.itemsize == 1:  # Triton cannot fill FP8 with zeros, and lacks the type before sm_89
         source, target = (replace(each, dtype=torch.uint8) for each in (source, target))
     per_word = 8 // target.dtype.itemsize
-    tiling = tilings.argument(problem.copies(source), target.shape, (_LINES.value, _WORDS.value * per_word))
+    tiling = tilings.argument(problem.copies(source), target.shape, _tile(target))
     loose = strided.argument(source, vectors=False)._replace(
         row_stride=Int(source.strides[0], bits=64), col_stride=Int(source.strides[1], bits=64)
     )

@@ -20,9 +20,13 @@ class Tiling(NamedTuple):
     cols: Any
 
 
+def counts(shape: Sequence[int], tile: tuple[int, int]) -> list[int]:
+    """Tiles down and across. A launch needs a block, so an empty matrix has one."""
+    return [max(1, cdiv(*pair)) for pair in zip(shape, tile, strict=True)]
+
+
 def argument(batch: Sequence[int], shape: Sequence[int], tile: tuple[int, int]) -> Tiling:
-    """A launch needs a block, so an empty matrix has one tile."""
-    (outer, inner), (down, across) = batch, (max(1, cdiv(*pair)) for pair in zip(shape, tile, strict=True))
+    (outer, inner), (down, across) = batch, counts(shape, tile)
     return Tiling(divisor(across), divisor(down), divisor(inner), Int(outer * inner * down * across), *tile)
 
 

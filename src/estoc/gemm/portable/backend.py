@@ -70,9 +70,8 @@ class Portable:
 
     def resident(self, config: Config, problem: Problem, machine: Machine) -> int:
         by_memory = machine.target.chip.shared_bytes // (config.stages * config.stage_bytes(problem) + 1024)
-        return machine.sms * max(
-            1, min(by_memory, 8 // self.warps(config, problem))
-        )  # 8 warps have 255 registers each
+        by_registers = 8 // self.warps(config, problem)  # 8 warps have 255 registers each
+        return machine.sms * max(1, min(by_memory, by_registers))
 
     def microseconds(self, config: Config, problem: Problem, partition: Partition, machine: Machine) -> float:
         """From the chip's data sheet, since it has been measured on none of the chips that it serves."""

@@ -5,6 +5,7 @@ A tile one row tall is multiplied without the tensor cores.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -45,8 +46,8 @@ _FAVOUR = 0.85  # the other kernels' models are as much too hopeful about such p
 
 def competes(problem: Problem, options: Options, copies: bool) -> bool:
     """Whether to price these kernels beside the usual ones, which would first make `copies` or not."""
-    harmless = {"deterministic": options.deterministic, "fast_accum": options.fast_accum}
-    if options not in (Options(**harmless), Options(**harmless, backend=Thin.name)) or not problem.k:  # type: ignore[arg-type]
+    free = Options(deterministic=options.deterministic, fast_accum=options.fast_accum)
+    if options not in (free, replace(free, backend=Thin.name)) or not problem.k:
         return False
     middle, short = sorted((problem.m, problem.n, problem.k))[1], min(problem.m, problem.n)
     if problem.kind == "fp32":
@@ -134,9 +135,8 @@ class Thin(Portable):
         return _FAVOUR * (1.6 + math.hypot(*limits) + adding)
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
-        return _one_row if config.tile[0] == 1 else multiply, (True,) * (
-            problem.kind == "fp32" and problem.k > _LONG_CHAIN
-        )
+        by_steps = problem.kind == "fp32" and problem.k > _LONG_CHAIN
+        return _one_row if config.tile[0] == 1 else multiply, (True,) * by_steps
 
 
 def _loads(config: Config, problem: Problem) -> float:
