@@ -71,3 +71,52 @@ def test_position_biases_and_cross_attention():
     tokens, mask = torch.randint(2, 99, (2, 9)), torch.arange(9) < torch.tensor([[6], [9]])
     found, wanted = (model(tokens, mask, tokens[:, :5]).last_hidden_state for model in (ours, stock))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def pair(kind, config):
+    estoc.nn.register_attention()
+    stock, ours = (
+        kind.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("eager", "estoc")
+    )
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+@pytest.mark.parametrize("name", ["bloom", "splinter"])
+def test_models_that_do_not_know_sdpas_masks(name):
+    """BLOOM adds its mask to scores of its own. Splinter does not say that it is not causal."""
+    models = pair(transformers.AutoModel, transformers.AutoConfig.for_model(name, **SIZES))
+    tokens = torch.randint(2, 99, (2, 9))
+    for lengths in ([[9], [9]], [[6], [9]]):
+        mask = torch.arange(9) < torch.tensor(lengths)
+        found, wanted = (model(tokens, attention_mask=mask.long())[0][mask] for model in models)
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_causality_alone_needs_no_mask(name):
+    estoc.nn.register_attention()
+    config, embeddings = make(name, "estoc").config, torch.zeros(1, 9, 64)
+    assert transformers.masking_utils.create_causal_mask(config, embeddings, None, None) is None
+
+
+def test_layers_that_see_only_the_last_queries():
+    sizes = {
+        "num_kv_shared_layers": 1,
+        "layer_types": ["full_attention"] * 2,
+        "vocab_size_per_layer_input": 99,
+    }
+    config = transformers.AutoConfig.for_model("gemma4_text", **SIZES, **sizes)
+    tokens = torch.randint(2, 99, (2, 9))
+    models = pair(transformers.AutoModelForCausalLM, config)
+    found, wanted = (model(tokens, logits_to_keep=3).logits for model in models)
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["block_indices", "sinks"])
+def test_an_argument_that_would_be_ignored_is_refused(name):
+    estoc.nn.register_attention()
+    q = torch.randn(1, 2, 4, 16)
+    with pytest.raises(estoc.UnsupportedError, match=name):
+        transformers.AttentionInterface()["estoc"](torch.nn.Module(), q, q, q, None, **{name: q})
