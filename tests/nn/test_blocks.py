@@ -37,6 +37,16 @@ class Residual(Block):
         return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden)) + hidden
 
 
+class Sliced(Block):
+    def forward(self, hidden):
+        return self.down_proj(self.act_fn(self.gate_proj(hidden[:2])) * self.up_proj(hidden[:2]))
+
+
+class Indexed(Block):
+    def forward(self, hidden):
+        return self.down_proj(self.act_fn(self.gate_proj(hidden[3])) * self.up_proj(hidden[3]))
+
+
 @pytest.fixture
 def gates(monkeypatch):
     seen, gate = [], activations.gate
@@ -62,7 +72,7 @@ def test_a_gated_block_is_fused_and_keeps_its_name_through_copies(hopper, gates)
     assert gates == ["swiglu"] * 3
 
 
-@pytest.mark.parametrize("kind", [Swapped, Scaled, Residual])
+@pytest.mark.parametrize("kind", [Swapped, Scaled, Residual, Sliced, Indexed])
 def test_other_formulas_are_left_alone(kind, gates):
     stock = kind()
     assert_same(estoc.convert(copy.deepcopy(stock)), stock, torch.randn(5, 16))
@@ -76,6 +86,17 @@ def test_another_activation_or_a_watched_one_is_still_called(gates):
     ours.act_fn = nn.Tanh()
     ours(torch.randn(5, 16))
     assert len(calls) == 1 and not gates
+
+
+@pytest.mark.parametrize("patched", ["the class", "the activation"])
+def test_a_forward_that_is_patched_after_conversion_runs(patched, monkeypatch):
+    stock = Block()
+    ours = estoc.convert(copy.deepcopy(stock))
+    if patched == "the class":
+        monkeypatch.setattr(Block, "forward", Residual.forward)
+    else:
+        ours.act_fn.forward = stock.act_fn.forward = torch.tanh
+    assert_same(ours, stock, torch.randn(5, 16))
 
 
 def test_gpt2s_gelu_becomes_one_launch_beside_a_converted_layer(hopper):

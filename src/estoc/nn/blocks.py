@@ -49,33 +49,44 @@ def _has_ours(block: Module) -> bool:
     return any(isinstance(each, _OURS) for each in block.modules())
 
 
-class _Formula(str):
-    def __mul__(self, other: Any) -> "_Formula":
-        return _Formula(f"{self} * {other}")
+class _Formula:
+    """It can be multiplied by another, and nothing else: not sliced, compared or branched on."""
+
+    __bool__ = __eq__ = None  # type: ignore[assignment]
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __mul__(self, other: "_Formula") -> "_Formula":
+        return _Formula(f"{self.text} * {other.text}")
 
 
 def _is_gated(kind: Any) -> bool:
     """Its `forward` must take one input and name nothing but the four steps. It is then run on symbols."""
-    steps = {name: lambda x, name=name: _Formula(f"{name}({x})") for name in (*_LAYERS, "act_fn")}
+    steps = {name: lambda x, name=name: _Formula(f"{name}({x.text})") for name in (*_LAYERS, "act_fn")}
     code = getattr(kind.forward, "__code__", None)
     if not code or set(code.co_names) != steps.keys() or code.co_freevars:
         return False
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(Exception):
         formula = kind.forward(SimpleNamespace(**steps), _Formula("x"))
         only_input = len(inspect.signature(kind.forward).parameters) == 2
-        return only_input and formula == "down_proj(act_fn(gate_proj(x)) * up_proj(x))"
+        return only_input and formula.text == "down_proj(act_fn(gate_proj(x)) * up_proj(x))"
     return False
 
 
 @functools.cache
 def _fused(kind: Any) -> Any:
     """A subclass of the same name, since transformers and FSDP look for blocks by name."""
+    checked = kind.forward if _is_gated(kind) else None  # a pickle may meet another version of the class
 
     class Fused(kind):
         def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            (x,), name = (*args, *kwargs.values()), None if is_compiling() else _gate_of(self.act_fn)
+            # The class may have been patched since it was looked at.
+            if is_compiling() or kind.forward is not checked or not (name := _gate_of(self.act_fn)):
+                return kind.forward(self, *args, **kwargs)
+            (x,) = (*args, *kwargs.values())
             gates, ups = self.gate_proj(x), self.up_proj(x)
-            if name and gates.shape == ups.shape and gates.dtype == ups.dtype:
+            if gates.shape == ups.shape and gates.dtype == ups.dtype:
                 return self.down_proj(activations.gate(name, gates, ups))
             return self.down_proj(self.act_fn(gates) * ups)
 
@@ -91,11 +102,11 @@ def _blank(kind: Any) -> Any:
 
 
 def _gate_of(function: Any) -> str | None:
-    """None unless it is known, and nothing watches its calls."""
+    """None unless it is known, and nothing watches or replaces its calls."""
     kind = type(function)
     if not isinstance(function, Module) or not kind.__module__.startswith(("torch.nn.", "transformers.")):
         return None
     watched = (
         any(getattr(function, each) for each in _HOOKS) or torch.nn.modules.module._has_any_global_hook()
     )
-    return None if watched else _GATES.get(kind.__name__)
+    return None if watched or "forward" in vars(function) else _GATES.get(kind.__name__)
