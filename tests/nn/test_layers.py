@@ -231,3 +231,10 @@ def test_the_input_gradient_on_kernels(hopper, name, monkeypatch):
     x, grad = hopper.integers(24, 64).requires_grad_(), hopper.integers(24, 192)
     estoc.linear(x, weight).backward(grad)
     assert_exact(x.grad, grad.double() @ weight.dequantize(torch.float64))
+
+
+def test_converting_or_loading_keeps_a_layers_own_options():
+    layer = estoc.nn.Linear(32, 16, batch_invariant=True, precision="bf16x3")
+    estoc.load_model(layer, layer.state_dict(), backend="portable")
+    assert layer.options == {"batch_invariant": True, "precision": "bf16x3", "backend": "portable"}
+    assert estoc.convert(layer, "fp8_row").options == {"batch_invariant": True}

@@ -123,9 +123,13 @@ def _packed(layer: Any, pack: Callable[[Tensor], Packed], activations: str | Non
 # A layer changes its class and stays the same object, so that hooks and references to it hold.
 
 
+def _own_options(layer: Any) -> dict[str, Any]:
+    return layer.options if isinstance(layer, Linear | PackedLinear | TransposedLinear) else {}
+
+
 def make_dense(layer: Any, options: dict[str, Any]) -> None:
+    layer.options = _own_options(layer) | options
     layer.__class__ = TransposedLinear if is_transposed(layer) else Linear
-    layer.options = options
 
 
 def make_packed(layer: Any, weight: PackedWeight, activations: str | None, options: dict[str, Any]) -> None:
@@ -133,6 +137,8 @@ def make_packed(layer: Any, weight: PackedWeight, activations: str | None, optio
     if isinstance(local, Sparse) and local.dtype.itemsize == 1 and activations is None:
         kind = "int8_row" if local.dtype == torch.int8 else "fp8_row"
         raise ArgumentError(f"an 8-bit sparse weight multiplies 8-bit inputs; pass activations={kind!r}")
+    own = _own_options(layer)  # all but the promises were chosen for the old weight
+    promises = {name: own[name] for name in ("batch_invariant", "deterministic") if name in own}
     del layer.weight
     layer.__class__ = PackedLinear
-    layer.take(weight, activations, options)
+    layer.take(weight, activations, promises | options)
