@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import estoc
 from estoc import arch
@@ -120,3 +121,12 @@ def test_each_parameter_holds_what_its_slot_does(driver, name):
                 assert value == known.get(leaf.slot, known[slots.spare])
         spans = sorted((known[slot], known[slot] + size) for slot, size in sizes.items() if slot in known)
         assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def test_a_null_address_and_make_fx_are_refused(driver):
+    x = ones(16, 16).detach()
+    with pytest.raises(estoc.UnsupportedError, match="no memory"):
+        estoc.linear(x, torch._efficientzerotensor((32, 16), dtype=BF16)[16:])
+    with pytest.raises(estoc.UnsupportedError, match="make_fx"):
+        make_fx(lambda x: estoc.linear(x, x))(x)
+    assert not driver

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from estoc import arch
+from estoc.errors import UnsupportedError
 from estoc.runtime.launch import Launch, slot_count
 
 # Takes the call's tensors and floats, which the launch's slots index.
@@ -41,6 +42,7 @@ class Executor(Protocol):
 
         def run_all(tensors: Sequence[Any], floats: Sequence[float]) -> None:
             held = dict(zip(slots.given, tensors[: len(slots.given)], strict=True))
+            check_real(held.values())
             spare = held[slots.spare]
             for slot, (size, dtype) in slots.temporaries.items():
                 held[slot] = torch.empty(size, dtype=dtype, device=spare.device) if size else spare
@@ -51,6 +53,21 @@ class Executor(Protocol):
                 run(filled, floats)
 
         return run_all
+
+
+def check_real(tensors: Iterable[Any]) -> None:
+    """Refuse a launch that would follow a null address, or that a recorded graph would leave out."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise UnsupportedError(
+            "make_fx cannot record a kernel's launch", 'tracing_mode="fake", or torch.export'
+        )
+    for each in tensors:
+        if not isinstance(each, torch.Tensor) or each.is_meta:
+            continue
+        if each.numel() and each.data_ptr() == each.storage_offset() * each.itemsize:
+            found = f"a {type(each).__name__} of shape {tuple(each.shape)} has no memory for a kernel to read"
+            causes = "it wraps other tensors, is a lazy zero, or its storage was freed"
+            raise UnsupportedError(f"{found}: {causes}", "a plain tensor that holds its values")
 
 
 stand_in: ContextVar[tuple[str, Executor] | None] = ContextVar("stand_in", default=None)

@@ -15,10 +15,12 @@ from estoc.runtime import cache, memory, tensor_map
 from estoc.runtime.compiler import Binary
 from estoc.runtime.counters import CounterPool, CounterSet
 from estoc.runtime.driver import check, setting_up
-from estoc.runtime.executor import Executor, Run, Slots
+from estoc.runtime.executor import Executor, Run, Slots, check_real
 from estoc.runtime.launch import Float, Int, Launch, Pointer, TensorMap, leaves, slot_count
 
 _current_stream = torch._C._cuda_getCurrentRawStream
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_LOW_ADDRESS = 1 << 32  # below it, an address may be a mere offset from null
 _ALIGNMENT = 512  # of each temporary, as if it had come from PyTorch's allocator by itself
 
 
@@ -141,6 +143,8 @@ class _Chain:
 
     def run(self, tensors: Sequence[Any], floats: Sequence[float]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors[: self._given]]
+        if min(addresses) < _LOW_ADDRESS or _dispatch_modes():
+            check_real(tensors[: self._given])
         stream = _current_stream(self._index)
         if self._allocate:
             temporaries = self._allocate()  # the name keeps them until the kernels are in the stream
