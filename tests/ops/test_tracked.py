@@ -1,11 +1,13 @@
 """Backward passes that are planned once must still follow each call's own tensors."""
 
+import functools
 import gc
 import weakref
 
 import pytest
 import torch
 from support import assert_exact
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import estoc
@@ -76,6 +78,101 @@ def test_a_changed_weight_is_noticed(hopper):
     weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("side", ["x", "weight", "experts"])
+def test_a_changed_packed_operand_is_noticed(side):
+    packed = estoc.quantize(torch.randn(1, 16, 32), "fp8_row")
+    dense = torch.randn(16, 32, dtype=torch.bfloat16, requires_grad=True)
+    if side == "experts":
+        y = estoc.grouped_linear(dense, packed, torch.tensor([16]))
+    else:
+        y = estoc.linear(packed[0], dense) if side == "x" else estoc.linear(dense, packed[0])
+    packed.scales.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_weight_packed_in_inference_mode_passes_a_gradient():
+    with torch.inference_mode():
+        weight = estoc.quantize(torch.randn(16, 32), "fp8_row")
+    x = torch.randn(8, 32, requires_grad=True)
+    estoc.linear(x, weight).sum().backward()
+    torch.testing.assert_close(x.grad, weight.dequantize().sum(0).expand(8, -1))
+
+
+@pytest.mark.parametrize("how", ["linear", "relu", "second", "grouped"])
+def test_an_operand_that_no_gradient_needs_is_not_kept(hopper, how):
+    frozen, offsets = hopper.integers(16, 16), torch.tensor([16], device=hopper.device)
+    ours, stock = {
+        "linear": (lambda x: estoc.linear(x, frozen), lambda x: x @ frozen.double().T),
+        "relu": (
+            lambda x: estoc.linear(x, frozen, activation="relu"),
+            lambda x: (x @ frozen.double().T).relu(),
+        ),
+        "second": (lambda x: estoc.matmul(frozen, x), lambda x: frozen.double() @ x),
+        "grouped": (
+            lambda x: estoc.grouped_linear(x, frozen[None], offsets),
+            lambda x: x @ frozen.double().T,
+        ),
+    }[how]
+
+    def with_residual(function):
+        return lambda x: (copy := x.clone()).add_(function(copy))
+
+    assert_gradients(
+        with_residual(ours), with_residual(stock), [hopper.integers(16, 16)], hopper.integers(16, 16)
+    )
+
+
+LAUNCHES = {
+    "linear": lambda x: estoc.linear(x, x),
+    "relu": lambda x: estoc.linear(x, x, activation="relu"),
+    "grouped": lambda x: estoc.grouped_linear(x, x[None], torch.tensor([16], device=x.device)),
+    "attention": lambda x: estoc.attention(*[x[None, :, None]] * 3),
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_gradient_of_zeros_that_has_no_memory(hopper, name):
+    x = hopper.integers(16, 16).requires_grad_()
+    LAUNCHES[name](x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_no_launch_follows_a_null_address_or_escapes_a_recording(hopper, name):
+    x = hopper.integers(32, 16)[16:]
+    with pytest.raises(estoc.UnsupportedError, match="make_fx"):
+        make_fx(LAUNCHES[name])(x)
+    with pytest.raises(estoc.UnsupportedError, match="no memory"):
+        LAUNCHES[name](torch._efficientzerotensor((32, 16), dtype=x.dtype, device=x.device)[16:])
+
+
+def test_a_second_derivative_of_attention_is_refused_and_is_not_zero():
+    q = torch.randn(1, 8, 1, 16, requires_grad=True)
+    for loss in (torch.sum, torch.linalg.vector_norm):
+        value = loss(estoc.attention(q, q, q))
+        (plain,), (slope,) = (torch.autograd.grad(value, q, None, True, graph) for graph in (False, True))
+        assert torch.equal(plain, slope)
+        with pytest.raises(estoc.UnsupportedError, match="second derivative"):
+            torch.autograd.grad(value + slope.square().sum(), q)
+
+
+def test_complex_scales_are_conjugated():
+    inputs, grad = torch.randn(3, 4, 4, dtype=torch.complex64), torch.randn(4, 4, dtype=torch.complex64)
+    scaled = (functools.partial(each.addmm, alpha=1 + 2j, beta=3j) for each in (estoc, torch))
+    torch.testing.assert_close(*(gradients(each, inputs, grad) for each in scaled))
+
+
+def test_indices_on_the_host_are_checked_there_under_any_default_device():
+    q, arguments = (
+        torch.randn(1, 8, 1, 16),
+        {"k_lengths": torch.tensor([4]), "page_table": torch.tensor([[0]])},
+    )
+    wanted = estoc.attention(q, q, q, **arguments)
+    with torch.device("meta"):
+        assert torch.equal(estoc.attention(q, q, q, **arguments), wanted)
 
 
 @pytest.mark.parametrize("order", [1, 2])

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from estoc.errors import ArgumentError, UnsupportedError
 from estoc.fmha.request import Gradients, Operands, Results, Settings
@@ -259,14 +258,24 @@ class _Attention(nodes.Node):
 
     @staticmethod
     @nodes.on_the_same_executor
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (once_differentiable(_differentiate) if torch.is_grad_enabled() else _differentiate)(
-            ctx, *grads
-        )
+    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, settings, bias = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad[4]
+        grad = torch.zeros_like(saved[0]) if grad is None else grad
+        if torch.is_grad_enabled():
+            found = _Gradients.record(settings, bias, grad, grad_lse, *saved)
+        else:
+            found = call.backward(saved[3:], settings, saved[:3], grad, grad_lse, bias)
+        return None, *found, *_NOT_DIFFERENTIABLE
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    grad = torch.zeros_like(saved[0]) if grad is None else grad
-    found = call.backward(saved[3:], ctx.settings, saved[:3], grad, grad_lse, ctx.needs_input_grad[4])
-    return None, *found, *_NOT_DIFFERENTIABLE
+class _Gradients(nodes.Node):
+    """`once_differentiable` would cut them off from q, k and v, and so give zero for a second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, bias: bool, grad: Tensor, grad_lse: Any, *saved: Any) -> Any:
+        operands, results = Operands._make(saved[3:]), Results._make(saved[:3])
+        return tuple(call.backward(operands, settings, results, grad, grad_lse, bias))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise UnsupportedError("attention has no second derivative", "PyTorch's, with SDPBackend.MATH")

@@ -163,12 +163,13 @@ def check_indices(operands: Operands) -> None:
         lengths is None and operands.k_lengths is not None
     ):
         return
-    first = torch.zeros(1, dtype=torch.int64) if k_starts is None else k_starts[: operands.sequences]
+    zero = torch.zeros(1, dtype=torch.int64, device="cpu")
+    first = zero if k_starts is None else k_starts[: operands.sequences]
     end = torch.full_like(first, keys) if lengths is None else first + lengths
     require((end <= keys).all(), f"k_starts + k_lengths must be at most {keys}")
     if table is not None:
         pages, size = operands.k.shape[:2]
-        rows = torch.arange(table.shape[1]) * size
+        rows = torch.arange(table.shape[1], device="cpu") * size
         used = (rows < end[:, None]) & (rows + size > first[:, None]) & (end > first)[:, None]
         require(
             (~used | (table >= 0) & (table < pages)).all(), f"page_table names a page outside k's {pages}"

@@ -66,6 +66,11 @@ class Call:
         overlap.check_distinct_elements(out)
         self.allocate = memory.allocator_like(out, self.device)
         self._spans = [overlap.byte_span(packed.stand_in(tensor)) for tensor in (*inputs, out)]
+        # A gradient takes its layout from its own operand, whose values need not be kept for that.
+        self.blanks = [
+            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta")
+            for each in map(packed.stand_in, inputs[:2])
+        ]
         self._plain = not any(type(operand) in PACKINGS for operand in inputs[:2])
         self.runner = executor.for_device(self.device) if out.numel() else None
         self.launch: executor.Run | None = None

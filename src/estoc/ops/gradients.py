@@ -42,8 +42,12 @@ def of_operands(
     for side in range(2):
         if needs[side]:
             factors, _, shaped = _as_product(form, a, b, grad.to(a.dtype), side)
-            found[side] = shaped(product(_MATMUL, factors, (alpha,), None, None, options))
+            found[side] = shaped(product(_MATMUL, factors, (_conjugate(alpha),), None, None, options))
     return found
+
+
+def _conjugate(scale: Any) -> Any:
+    return scale.conjugate() if isinstance(scale, complex) else scale
 
 
 def _as_product(
@@ -161,6 +165,6 @@ def _slabs(weight: Any, dtype: torch.dtype) -> list[tuple[int, int]]:
 def of_addends(grad: Tensor, scales: Sequence[float], needs: Sequence[bool]) -> list[Tensor | None]:
     """Autograd itself sums each to its addend's shape, as it does for PyTorch's products."""
     return [
-        (grad if scale == 1 else grad * scale) if need else None
+        (grad if scale == 1 else grad * _conjugate(scale)) if need else None
         for scale, need in zip(scales, needs, strict=True)
     ]

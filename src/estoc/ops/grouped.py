@@ -80,7 +80,7 @@ class _Product(nodes.Node):
     @staticmethod
     def forward(ctx: Any, form: Form, out_dtype: Any, options: Any, offsets: Tensor, *inputs: Any) -> Tensor:
         result = grouped_call.run(form, inputs, offsets, out_dtype, options)
-        tracked.save_operands(ctx, inputs[0], inputs[1], offsets)
+        tracked.save_operands(ctx, inputs[0] if ctx.needs_input_grad[5] else None, inputs[1], offsets)
         ctx.dtypes, ctx.options = list(map(packed.dtype_of, inputs)), call.carried(options)
         ctx.stand_in = executor.stand_in.get()
         return result
@@ -88,10 +88,8 @@ class _Product(nodes.Node):
     @staticmethod
     @nodes.on_the_same_executor
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, offsets), (narrow, weight) = ctx.saved_tensors, ctx.packed
-        saved, needs = (narrow or a, weight or b, offsets), ctx.needs_input_grad[4:]
-        found = nodes.is_final(grad) and grouped_gradients.by_launches(
-            (a, b, offsets, grad), needs, ctx.options
-        )
+        saved, needs = tracked.saved_operands(ctx), ctx.needs_input_grad[4:]
+        bare = not ctx.packed and nodes.is_final(grad)
+        found = bare and grouped_gradients.by_launches((*saved, grad), needs, ctx.options)
         found = found or grouped_gradients.of_inputs(_product, saved, ctx.dtypes, grad, needs, ctx.options)
         return None, None, None, None, *found

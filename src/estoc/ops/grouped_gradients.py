@@ -61,9 +61,9 @@ def by_launches(tensors: Sequence[Any], needs: tuple[bool, ...], options: dict[s
 
 def _calls(tensors: Sequence[Any], needs: Sequence[bool], *options: tuple[str, Any]) -> list[Any] | None:
     a, b, offsets, grad = tensors
-    if a is None or b is None or any(needs[2:]) or b.dim() != 3:
+    if any(needs[2:]) or b.dim() != 3:
         return None
-    if not a.dtype == b.dtype == grad.dtype or a.itemsize == 1:
+    if b.dtype != grad.dtype or b.itemsize == 1 or (needs[1] and a.dtype != b.dtype):
         return None
     calls = [
         (side, grouped_call.Call((grad, other, offsets), PLAIN[False], None, *options))

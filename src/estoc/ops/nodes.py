@@ -21,16 +21,25 @@ class Node(torch.autograd.Function):
 
 
 def on_the_same_executor(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Autograd may call from a thread of its own, so the forward pass notes `ctx.stand_in`."""
+    """Autograd may call from a thread of its own, so the forward pass notes `ctx.stand_in`.
+
+    The gradient of `sgn`, and so the second of `abs`, is zeros without memory, so it is given some.
+    """
 
     @functools.wraps(backward)
     def run(ctx: Any, *grads: Any) -> Any:
+        if not is_compiling() and any(map(_is_lazy_zero, grads)):
+            grads = tuple(grad.clone() if _is_lazy_zero(grad) else grad for grad in grads)
         if ctx.stand_in is None:
             return backward(ctx, *grads)
         with executor.using(*ctx.stand_in):
             return backward(ctx, *grads)
 
     return run
+
+
+def _is_lazy_zero(grad: Any) -> bool:
+    return grad is not None and grad._is_zerotensor()
 
 
 def is_tracked(*inputs: Any) -> bool:

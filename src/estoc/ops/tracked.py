@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from estoc.ops import activations, call, dtypes, fused, gradients, lowering, nodes, packed
+from estoc.errors import ArgumentError
+from estoc.ops import activations, call, dtypes, fused, gradients, lowering, nodes
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 from estoc.ops.plans import planned
@@ -43,7 +44,7 @@ class Product(nodes.Node):
     @staticmethod
     @nodes.on_the_same_executor
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, grad, *ctx.saved_tensors)
+        return _differentiate(ctx, grad, *saved_operands(ctx))
 
 
 class _Activated(nodes.Node):
@@ -60,7 +61,7 @@ class _Activated(nodes.Node):
     @staticmethod
     @nodes.on_the_same_executor
     def backward(ctx: Any, grad: Tensor | None, direct: Tensor | None) -> tuple[Tensor | None, ...]:
-        a, b, sums = ctx.saved_tensors
+        a, b, sums = saved_operands(ctx)
         if grad is not None:
             (grad,) = activations.backward(grad, (sums,), *ctx.manner)
             direct = grad if direct is None else grad + direct
@@ -76,33 +77,48 @@ def _remember(
     ctx: Any, planned: call.Call, floats: Sequence[float], inputs: Sequence[Any], *more: Tensor
 ) -> None:
     ctx.planned, ctx.floats, ctx.stand_in = planned, floats, executor.stand_in.get()
-    save_operands(ctx, inputs[0], inputs[1], *more)
+    _, _, needs_a, needs_b, *_ = ctx.needs_input_grad  # each operand serves only the other's gradient
+    save_operands(ctx, inputs[0] if needs_b else None, inputs[1] if needs_a else None, *more)
 
 
 def save_operands(ctx: Any, a: Any, b: Any, *more: Tensor) -> None:
-    """A packed operand is saved as None, and is found in `ctx.packed`."""
-    if type(b) in PACKINGS:  # a constant weight has no gradient, which is all that x would be needed for
-        ctx.packed, ctx.dtype, a, b = (None, b), packed.dtype_of(a), None, None
+    """Autograd is given None for a packed operand, whose parts may be inference tensors."""
+    if type(b) in PACKINGS:
+        ctx.packed, b = (1, b, _versions(b)), None
     elif type(a) in PACKINGS:
-        ctx.packed, a = (a, None), None
+        ctx.packed, a = (0, a, _versions(a)), None
     else:
-        ctx.packed = None, None
+        ctx.packed = None
     ctx.save_for_backward(a, b, *more)
 
 
+def saved_operands(ctx: Any) -> Sequence[Any]:
+    """All that `save_operands` took."""
+    if ctx.packed is None:
+        return ctx.saved_tensors
+    saved, (side, operand, versions) = list(ctx.saved_tensors), ctx.packed
+    if _versions(operand) != versions:
+        raise ArgumentError(f"a gradient needs {operand}, but it has been modified by an inplace operation")
+    saved[side] = operand
+    return saved
+
+
+def _versions(operand: Any) -> list[int]:
+    return [part._version for part in PACKINGS[type(operand)].parts(operand) if not part.is_inference()]
+
+
 def _differentiate(ctx: Any, grad: Tensor, a: Any, b: Any) -> tuple[Tensor | None, ...]:
-    forward, floats, needs, (narrow, weight) = ctx.planned, ctx.floats, ctx.needs_input_grad, ctx.packed
+    forward, floats, needs = ctx.planned, ctx.floats, ctx.needs_input_grad
     final, alpha, wanted, options = nodes.is_final(grad), floats[0], needs[2:4], forward.carried
+    a, b = forward.blanks[0] if a is None else a, forward.blanks[1] if b is None else b
     product: gradients.Product = call.run if final else _again
     sides: list[Tensor | None] | None
-    if weight:
-        sides = [None, None]
-        if wanted[0] and final:
-            sides[0] = gradients.through_by_launches(forward, grad, weight, ctx.dtype, alpha)
-        if wanted[0] and sides[0] is None:
-            sides[0] = gradients.through_weight(product, grad, weight, ctx.dtype, alpha, options)
-    elif narrow or not final or not (sides := gradients.by_launches(forward, a, b, grad, alpha, wanted)):
-        sides = gradients.of_operands(product, forward.form, narrow or a, b, grad, alpha, wanted, options)
+    if type(b) in PACKINGS:
+        sides = [gradients.through_by_launches(forward, grad, b, a.dtype, alpha) if final else None, None]
+        if sides[0] is None:
+            sides[0] = gradients.through_weight(product, grad, b, a.dtype, alpha, options)
+    elif ctx.packed or not final or not (sides := gradients.by_launches(forward, a, b, grad, alpha, wanted)):
+        sides = gradients.of_operands(product, forward.form, a, b, grad, alpha, wanted, options)
     return None, None, *sides, *gradients.of_addends(grad, floats[1:], needs[4:])
 
 
