@@ -238,3 +238,8 @@ def test_converting_or_loading_keeps_a_layers_own_options():
     estoc.load_model(layer, layer.state_dict(), backend="portable")
     assert layer.options == {"batch_invariant": True, "precision": "bf16x3", "backend": "portable"}
     assert estoc.convert(layer, "fp8_row").options == {"batch_invariant": True}
+
+
+def test_a_packed_weight_takes_its_layers_mode():
+    layer = estoc.convert(torch.nn.Linear(32, 16).eval(), "fp8_row")
+    assert not any(each.training for each in layer.modules())

@@ -46,4 +46,4 @@ def give(module: Any, attribute: str, weight: PackedWeight, options: dict[str, A
     """The module changes its class and stays the same object, as a linear layer does."""
     delattr(module, attribute)
     module.__class__, module.options = PackedExperts, options
-    setattr(module, attribute, weight)
+    setattr(module, attribute, weight.train(module.training))

@@ -118,7 +118,7 @@ class PackedLinear(torch.nn.Module, _Activated):
 
     def take(self, weight: PackedWeight, activations: str | None, options: dict[str, Any]) -> None:
         self.activations, self.options = read_activations(activations), checked(options)
-        self.weight = weight
+        self.weight = weight.train(self.training)
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
