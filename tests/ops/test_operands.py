@@ -196,3 +196,16 @@ def test_build_takes_a_format():
         assert_exact(kernel(x, weight), x.double() @ weight.dequantize().double().T)
         with pytest.raises(ValueError, match="b is mxfp8, but this kernel was built for mxfp4"):
             kernel(x, estoc.quantize(x, "mxfp8"))
+
+
+def test_scales_that_are_exchanged_in_place_are_looked_at_again(hopper):
+    """By `.data`, as FSDP's mixed precision casts a model's buffers."""
+    x, weight = hopper.integers(8, 256), estoc.quantize(hopper.normal(16, 256), "fp8_group")
+    wanted = estoc.linear(x, weight)
+    weight.scales.data = weight.scales.T.contiguous().T
+    torch.testing.assert_close(estoc.linear(x, weight), wanted)
+    weight.scales.data = weight.scales.bfloat16()
+    with pytest.raises(ValueError, match="needs scales of"):
+        estoc.linear(x, weight)
+    with pytest.raises(ValueError, match="needs scales of"):
+        weight.dequantize()

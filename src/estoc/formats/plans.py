@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from estoc.errors import ArgumentError
 from estoc.formats.catalog import Format
 from estoc.runtime import executor
 from estoc.runtime.memory import allocator
@@ -134,6 +135,10 @@ def dequantizer(
         return lambda tensors: None
     from estoc.formats import dequantize_kernel
 
+    types = format.scale_dtype, torch.float32 if format.has_global_scale else format.scale_dtype
+    for part, wanted in zip(samples[1:], types, strict=True):
+        if part.dtype != wanted:  # an assignment to `.data` has cast it
+            raise ArgumentError(f"{format} needs scales of {wanted}, not {part.dtype}")
     scale_cols = samples[1].shape[-1] if samples[1].dim() else 1
     widths = (samples[0].shape[-1], scale_cols, 1 if format.has_global_scale else scale_cols)
     matrices = tuple(map(_matrix, samples, widths))

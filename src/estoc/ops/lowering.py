@@ -54,6 +54,8 @@ def check(
         if type(tensor) in PACKINGS and form.transposed and name in form.names[:2]:
             for part in PACKINGS[type(tensor)].parts(tensor):
                 check_plain(f"a part of {name}", part, also)
+            # Checks the parts again, since an assignment to `.data` may have cast them.
+            replace(tensor)  # type: ignore[type-var]
         else:
             check_plain(name, tensor, also)
         if tensor.device != a.device:

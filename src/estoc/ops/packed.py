@@ -290,8 +290,8 @@ def in_slots(inputs: Sequence[Any], out: Tensor) -> tuple[Tensor, ...]:
     return a, b, out, *inputs[2:], *extras
 
 
-# What `unpack` said of each live operand, by its id, after a weak reference and the address of its elements.
-_unpacked: dict[int, tuple[Any, int, tuple[object, Tensor, tuple[Tensor, ...]]]] = {}
+# What `unpack` said of each live operand, by its id, after a weak reference and each part with its address.
+_unpacked: dict[int, tuple[Any, list[tuple[Tensor, int]], tuple[object, Tensor, tuple[Tensor, ...]]]] = {}
 
 
 def unpack(operand: Any) -> tuple[object, Tensor, tuple[Tensor, ...]]:
@@ -299,17 +299,21 @@ def unpack(operand: Any) -> tuple[object, Tensor, tuple[Tensor, ...]]:
 
     A weight is seen again and again, so it is looked over only once, unless its memory moves.
     """
-    known = _unpacked.get(identity := id(operand))
-    if known and known[2][1].data_ptr() == known[1]:
-        return known[2]
+    if known := _unpacked.get(identity := id(operand)):
+        for part, address in known[1]:
+            if part.data_ptr() != address:
+                break
+        else:
+            return known[2]
     packing = PACKINGS[type(operand)]
     parts = packing.parts(operand)
     look: list[Any] = [packing, packing.spelling(operand), operand.shape, operand.device]
-    for part in parts:
-        look += (type(part), part.shape, part.stride(), part.dtype, part.data_ptr() & 31)
+    places = [(part, part.data_ptr()) for part in parts]
+    for part, address in places:
+        look += (type(part), part.shape, part.stride(), part.dtype, address & 31)
     result = _token(tuple(look)), parts[0], parts[1:]
     forget = functools.partial(_unpacked.pop, identity)
-    _unpacked[identity] = weakref.ref(operand, forget), parts[0].data_ptr(), result
+    _unpacked[identity] = weakref.ref(operand, forget), places, result
     return result
 
 
