@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from estoc.errors import ArgumentError
 from estoc.formats import catalog
@@ -11,7 +12,7 @@ from estoc.formats.quantize import quantize
 from estoc.gemm.options import Options
 from estoc.nn.weight import PackedWeight
 from estoc.ops import activations as functions
-from estoc.ops import call, fused, products, recipes
+from estoc.ops import call, fused, nodes, products, recipes
 from estoc.ops.lowering import Form
 from estoc.ops.packed import Packed
 
@@ -128,6 +129,8 @@ class PackedLinear(torch.nn.Module, _Activated):
         if self.activations is None:
             return products.linear(input, weight, self.bias, **ending)
         x = products.autocast(input)
+        if forward_ad._current_level >= 0:
+            nodes.refuse_tangents(x)
         name, element = self.activations
         rows = quantize(x.reshape(-1, x.shape[-1]), name, element=element)
         if not (x.requires_grad and torch.is_grad_enabled()):

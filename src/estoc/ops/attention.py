@@ -238,10 +238,8 @@ def _attend(operands: Operands, settings: Settings, with_lse: bool) -> tuple[Any
             return sharded.attention(_attend, operands, settings)
         if is_traced(operands.q):
             return traced.forward(operands, settings)
-    if forward_ad._current_level >= 0 and any(
-        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in operands[:5]
-    ):
-        raise UnsupportedError("attention has no forward-mode derivative", "reverse mode")
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(*operands[:5])
     if torch.is_grad_enabled() and nodes.is_tracked(*operands[:5]):
         return _Attention.record(settings, *operands)
     return call.forward(operands, settings, with_lse)

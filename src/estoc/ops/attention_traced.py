@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from estoc.fmha.request import Gradients, Operands, Results, Settings, needs_lse_rest
 from estoc.ops import attention_call as call
 from estoc.ops import attention_checks as checks
-from estoc.ops import recipes
+from estoc.ops import nodes, recipes
 from estoc.ops.attention_torch import wide_type
 from estoc.runtime import operators
 
@@ -61,6 +62,8 @@ def backward(
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(*arguments[:5])
     out, lse, rest = call.forward(*_read(arguments), True)
     assert lse is not None
     return out, lse, lse.new_empty(0) if rest is None else rest
@@ -102,6 +105,8 @@ def _backward(
     bias: bool,
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(grad, grad_lse)
     operands, settings = _read(arguments)
     if rest is None:  # a caller's own tensors, which could not be checked while they were traced
         checks.check(operands, settings)

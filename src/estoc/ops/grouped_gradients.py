@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from estoc.ops import gradients, grouped_call, packed, recipes
+from estoc.ops import gradients, grouped_call, nodes, packed, recipes
 from estoc.ops.grouped_call import PLAIN
 from estoc.ops.packed import PACKINGS
 from estoc.ops.plans import planned
@@ -78,6 +79,8 @@ def _through_experts(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor
 
     It is one operator, so that the compiler cannot keep the dense weight from one pass to the next.
     """
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(grad)
     spelling, options = recipes.parsed(recipe)
     whole = packed.assemble(spelling, k, weight)
     # Tensor cores want 16 bits, and then the weight is rounded as that of a 16-bit model is.
@@ -100,4 +103,18 @@ def _blank_gradient(grad: Tensor, weight: list[Tensor], k: int, offsets: Tensor,
     return grad.new_empty((grad.shape[0], k))
 
 
-operators.define("through_experts", _through_experts, _blank_gradient)
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, parts, ctx.k, offsets, ctx.recipe = inputs
+    ctx.save_for_backward(offsets, *parts)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """For a second derivative."""
+    from estoc.ops.grouped_traced import product  # that module imports this one
+
+    (offsets, *parts), (spelling, options) = ctx.saved_tensors, recipes.parsed(ctx.recipe)
+    found = product(PLAIN[False], (grad, packed.assemble(spelling, ctx.k, parts)), offsets, None, options)
+    return found, [None] * len(parts), None, None, None
+
+
+operators.define("through_experts", _through_experts, _blank_gradient, _differentiate, _remember)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from estoc.errors import UnsupportedError
+from estoc.ops.nodes import under_torch_func
 from estoc.ops.packed import PACKINGS, unpack
 from estoc.runtime import executor
 
@@ -36,10 +37,10 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
     except KeyError:
         pass
     except (AttributeError, RuntimeError, TypeError):
-        if any(map(_is_transformed, operands)):
-            rule = "estoc's kernels cannot run under a torch.func transform"
-            raise UnsupportedError(rule, "torch.autograd.grad, or a batch axis") from None
+        _refuse_transformed([each for each in operands if isinstance(each, torch.Tensor)])
         key = ()  # an option is a list, or this is no plain tensor and `make` will say so
+    if torch.jit.is_tracing():  # sizes are tensors there, so no key is ever found
+        raise UnsupportedError("torch.jit.trace cannot record a kernel's launch", "torch.export")
     plan = make(operands, *rest)
     if len(_plans) >= _REMEMBERED:
         for stale in list(_plans)[: _REMEMBERED // 4]:
@@ -49,8 +50,12 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
     return plan
 
 
-def _is_transformed(operand: Any) -> bool:
-    return isinstance(operand, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(operand)
+def _refuse_transformed(tensors: Sequence[torch.Tensor]) -> None:
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        raise under_torch_func() from None
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        rule = "estoc's kernels take no batch of gradients, as is_grads_batched and vectorize make"
+        raise UnsupportedError(rule, "one backward pass for each") from None
 
 
 def forget() -> None:

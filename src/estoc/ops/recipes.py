@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from estoc.errors import UnsupportedError
-from estoc.ops import call, custom, fused, packed
+from estoc.ops import call, custom, fused, nodes, packed
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 from estoc.ops.plans import planned
@@ -95,6 +96,8 @@ def run(
     recipe: str,
 ) -> Tensor:
     """By the call that `find` gives, as `call.find` does. A launch needs no operand to be put together."""
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(a[0], b[0], *others)
     zeros = floats[0] == 0, floats[-1] == 0
     found = planned(
         _found, a + b + others, find, len(a), len(b), *depths, zeros, len(floats), out_dtype, recipe

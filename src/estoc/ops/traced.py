@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.types import Number
 
+from estoc.formats.sparse import Sparse
 from estoc.formats.traced import TRACERS
-from estoc.ops import call, gradients, lowering, packed, recipes
+from estoc.ops import call, gradients, lowering, nodes, packed, recipes
 from estoc.ops.lowering import Form
 from estoc.ops.packed import PACKINGS
 from estoc.runtime import operators
+
+_LINEAR = Form(("x", "weight"), transposed=True)
 
 
 def product(
@@ -84,6 +88,8 @@ def _through_weight(
     grad: Tensor, weight: list[Tensor], k: int, dtype: torch.dtype, alpha: Number, recipe: str
 ) -> Tensor:
     """One operator, so that the compiler cannot keep the dense weight from one pass to the next."""
+    if forward_ad._current_level >= 0:
+        nodes.refuse_tangents(grad)
     spelling, options = recipes.parsed(recipe)
     return gradients.through_weight(
         call.run, grad, packed.assemble(spelling, k, weight), dtype, alpha, options
@@ -96,5 +102,21 @@ def _blank_gradient(
     return grad.new_empty((*grad.shape[:-1], k), dtype=dtype)
 
 
+def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    grad, parts, ctx.k, _, ctx.alpha, ctx.recipe = inputs
+    ctx.dtype = grad.dtype
+    ctx.save_for_backward(*parts)
+
+
+def _back_through_weight(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """For a second derivative."""
+    spelling, options = recipes.parsed(ctx.recipe)
+    weight = packed.assemble(spelling, ctx.k, parts := ctx.saved_tensors)
+    if isinstance(weight, Sparse) and weight.dtype != ctx.dtype:  # it multiplies only its own type
+        weight = weight.dequantize(ctx.dtype)
+    found = product(_LINEAR, (grad.to(ctx.dtype), weight), (1,), None, None, options)
+    return found * ctx.alpha, [None] * len(parts), *[None] * 4
+
+
 operators.define("product", _product, _blank_product, _differentiate, _remember)
-operators.define("through_weight", _through_weight, _blank_gradient)
+operators.define("through_weight", _through_weight, _blank_gradient, _back_through_weight, _remember_weight)
