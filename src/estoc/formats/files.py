@@ -38,6 +38,10 @@ def read_shards(path: Path) -> list[Shard]:
     if not indexes:
         return [_read_shard(file) for file in (_unindexed(path) if path.is_dir() else [path])]
     homes, shards = _weight_map(indexes[0]), {}
+    # When transformers saves one file over several, it removes them but not their index.
+    whole = indexes[0].with_name(indexes[0].name.removesuffix(".index.json"))
+    if path.is_dir() and _named(path, ".safetensors") == [whole] and whole.name not in homes.values():
+        return [_read_shard(whole)]
     for name, home in homes.items():
         if home not in shards:
             if not (file := indexes[0].parent / home).is_file():

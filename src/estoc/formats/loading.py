@@ -1,6 +1,7 @@
 """`estoc.load_quantized`: a safetensors checkpoint, as stored."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,9 +26,32 @@ def load_quantized(
     it is; an error asks for them if the checkpoint does not say.
     """
     given, source = Packing(nibble_order, scale_layout), Path(path).expanduser()
+    loaded = joined(source, files.read_shards(source), given)
+    return {name: off_the_file(loaded.pop(name), device) for name in sorted(loaded)}
+
+
+def off_the_file(value: saving.Stored, device: torch.device | str | int) -> saving.Stored:
+    """A shard's tensors are mapped. Were its file rewritten they would change, or end the process."""
+    value = value.to(device)
+    return cloned(value) if value.device.type == "cpu" else value
+
+
+def cloned(value: saving.Stored) -> saving.Stored:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return replace(value, **{name: part.clone() for name, part in value.parts.items()})  # type: ignore[arg-type]
+
+
+def as_stored(source: Path, shards: list[files.Shard]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        _add(tensors, shard.tensors, source)
+    return tensors
+
+
+def joined(source: Path, shards: list[files.Shard], given: Packing) -> dict[str, saving.Stored]:
     loaded: dict[str, saving.Stored] = {}
     foreign: dict[str, Tensor] = {}
-    shards = files.read_shards(source)
     for shard in shards:
         if saving.KEY in shard.metadata:
             header = files.parse_json(shard.metadata[saving.KEY], f"the metadata of {shard.path}")
@@ -37,7 +61,7 @@ def load_quantized(
     if foreign:  # a weight and its scales may lie in different shards
         markers = Markers.read(files.read_configs(source), [shard.metadata for shard in shards])
         _add(loaded, Reader(foreign, markers, given).read(), source)
-    return {name: loaded[name].to(device) for name in sorted(loaded)}
+    return loaded
 
 
 def _add(known: dict, new: dict, source: Path) -> None:

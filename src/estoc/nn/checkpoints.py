@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from estoc.errors import CheckpointError, UnsupportedError
-from estoc.formats import files
-from estoc.formats.loading import load_quantized
+from estoc.formats import files, loading, saving
+from estoc.formats.markers import Packing
 from estoc.nn import conversion, experts, layers, weight
 from estoc.nn.conversion import Model
 from estoc.nn.weight import PackedWeight
+from estoc.ops.packed import PACKINGS
 
 # Calibration for quantising activations and the key cache, which no value of a weight depends on.
 _UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "q_scale", "comfy_quant")
@@ -55,19 +56,23 @@ def load_model(
     layers.checked(options)
     layers.read_activations(activations)
     state = _gathered(source if isinstance(source, Mapping) else _read(Path(source).expanduser()))
-    groups = _places(model)
+    groups = [each for group in _places(model) for each in _still_tied(model, group, state)]
     known = {name for group in groups for name in group}
     unexpected = [name for name in state if name not in known and name.rpartition(".")[2] not in _UNUSED]
     if strict and unexpected:
         hint = _prefix_hint(unexpected, known - state.keys())
+        if hasattr(model, "save_pretrained"):
+            hint += ". save_pretrained keeps a model's own names only with save_original_format=False"
         raise CheckpointError(
             f"{unexpected[0]}: the model has no place for it ({len(unexpected)} in all){hint}"
         )
     # Everything is checked before anything is changed.
     found = [(group, _find(model, group, state, strict)) for group in groups]
+    taken: set[int] = set()
     for group, value in found:
         if value is not None:
-            _assign(model, group, value.to(device), activations, options)
+            value = value.to(device) if isinstance(source, Mapping) else loading.off_the_file(value, device)
+            _assign(model, group, _unshared(value, taken), activations, options)
     return conversion.convert(model.to(device), **options)
 
 
@@ -82,8 +87,10 @@ def _prefix_hint(unexpected: list[str], missing: set[str]) -> str:
 
 def _read(path: Path) -> Mapping[str, Any]:
     """A saved state dict describes its own packed weights. In any other file they have to be recognised."""
-    tensors = {name: tensor for shard in files.read_shards(path) for name, tensor in shard.tensors.items()}
-    return tensors if any(map(_is_format, tensors)) else load_quantized(path)
+    shards = files.read_shards(path)
+    if any(saving.KEY not in shard.metadata and any(map(_is_format, shard.tensors)) for shard in shards):
+        return loading.as_stored(path, shards)
+    return loading.joined(path, shards, Packing())
 
 
 def _is_format(key: str) -> bool:
@@ -115,6 +122,43 @@ def _places(model: Module) -> list[list[str]]:
                 rule = f"{path}.{name} is on meta, and is a buffer that checkpoints do not hold"
                 raise UnsupportedError(rule, "a model made under estoc.nn.empty_weights()")
     return list(groups.values())
+
+
+def _still_tied(model: Module, group: list[str], state: Mapping[str, Any]) -> list[list[str]]:
+    """`group`, divided where the checkpoint has different values for it. Names that it lacks stay tied."""
+    first = next((name for name in group if name in state), group[0])
+    divided: dict[str, list[str]] = {}
+    places: dict[tuple[Module, str], str] = {}
+    for name in sorted(group, key=lambda name: name not in state):
+        like = places.get(place := _owner(model, name), first)
+        if name in state:
+            like = next((each for each in divided if _are_equal(state[each], state[name])), name)
+        if places.setdefault(place, like) != like:
+            raise CheckpointError(f"{name}: it differs from {places[place]}, but the model has one for both")
+        divided.setdefault(like, []).append(name)
+    return list(divided.values())
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if type(a) in PACKINGS or type(b) in PACKINGS:
+        alike = type(a) is type(b) and weight.outline(a) == weight.outline(b) and a.shape == b.shape
+        return alike and all(map(_are_equal, a.parts.values(), b.parts.values()))
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    # As bytes, for the sake of NaNs and 8-bit floats.
+    pair = (each.detach().to(a.device).contiguous().view(-1).view(torch.uint8) for each in (a, b))
+    return a.is_meta or torch.equal(*pair)
+
+
+def _unshared(value: Any, taken: set[int]) -> Any:
+    """What the model keeps apart must not change together, even if the source has it tied."""
+    first = next(iter(value.parts.values())) if type(value) in PACKINGS else value
+    if type(first) not in (Tensor, Parameter) or first.layout != torch.strided:
+        return value
+    if first.data_ptr() in taken:
+        return loading.cloned(value)
+    taken.add(first.data_ptr())
+    return value
 
 
 def _owner(model: Module, name: str) -> tuple[Any, str]:

@@ -80,7 +80,21 @@ def convert(
         for layer in group:
             make_packed(layer, weight, activations, options)
     blocks.adapt(model)
+    _save_as_they_are(model)
     return model
+
+
+def _save_as_they_are(model: Module) -> None:
+    """`save_pretrained` would rename, split and transpose a packed weight's parts into a published layout."""
+    owner: Any
+    for owner in model.modules():
+        if not hasattr(type(owner), "_keys_to_ignore_on_save"):  # no model of transformers
+            continue
+        # Layers that predict several tokens are loaded later, from that layout.
+        parts = list(owner.modules())
+        needed = any(getattr(getattr(each, "config", None), "num_mtp_layers", 0) for each in parts)
+        if not needed and any(isinstance(each, PackedWeight) for each in parts):
+            owner._weight_conversions = []
 
 
 def _packer(weights: str | None, activations: str | None, prune: bool) -> Callable[[Tensor], Packed] | None:
@@ -134,6 +148,8 @@ def make_dense(layer: Any, options: dict[str, Any]) -> None:
 
 def make_packed(layer: Any, weight: PackedWeight, activations: str | None, options: dict[str, Any]) -> None:
     local = weight.local()
+    if activations is None and isinstance(layer, PackedLinear) and layer.activations:
+        activations = ":".join(layer.activations)
     if isinstance(local, Sparse) and local.dtype.itemsize == 1 and activations is None:
         kind = "int8_row" if local.dtype == torch.int8 else "fp8_row"
         raise ArgumentError(f"an 8-bit sparse weight multiplies 8-bit inputs; pass activations={kind!r}")

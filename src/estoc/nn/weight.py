@@ -110,15 +110,15 @@ class PackedWeight(torch.nn.Module):
             errors.append(f"{prefix[:-1]} is {tuple(found.shape)} in the checkpoint, not {tuple(own.shape)}")
         elif metadata.get("assign_to_params_buffers"):
             self._hold(found)
-        elif _outline(found) == _outline(own):
+        elif outline(found) == outline(own):
             for name, part in found.parts.items():
                 getattr(self, name).copy_(part)
         else:
             copies = [part.to(self.device, copy=True) for part in found.parts.values()]
-            self._hold(packed.assemble(_outline(found)[0], self._k, copies))
+            self._hold(packed.assemble(outline(found)[0], self._k, copies))
 
 
-def _outline(weight: Packed) -> tuple[Any, ...]:
+def outline(weight: Packed) -> tuple[Any, ...]:
     return PACKINGS[type(weight)].spelling(weight), *(
         (part.shape, part.dtype) for part in weight.parts.values()
     )
