@@ -120,3 +120,15 @@ def test_an_argument_that_would_be_ignored_is_refused(name):
     q = torch.randn(1, 2, 4, 16)
     with pytest.raises(estoc.UnsupportedError, match=name):
         transformers.AttentionInterface()["estoc"](torch.nn.Module(), q, q, q, None, **{name: q})
+
+
+def test_t5s_packed_output_layer_stays_in_float32(tmp_path):
+    config = transformers.T5Config(d_model=32, d_ff=64, d_kv=8, num_layers=1, num_heads=4, vocab_size=99)
+    model, tokens = transformers.T5EncoderModel(config), torch.randint(2, 99, (2, 9))
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e6
+    model.save_pretrained(tmp_path)
+    stock = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)
+    packed = estoc.convert(copy.deepcopy(stock), "int8_row")
+    loaded = estoc.load_model(model.half().eval(), packed.state_dict())
+    for each in (packed, loaded):
+        torch.testing.assert_close(each(tokens)[0], stock(tokens)[0], atol=0.1, rtol=0)

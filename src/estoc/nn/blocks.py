@@ -43,6 +43,21 @@ def adapt(model: Module) -> None:
             block.activation_relu_or_gelu = 0
         if isinstance(block, torch.nn.TransformerEncoder) and _has_ours(block):
             block.use_nested_tensor = False
+        if "wo" in (getattr(block, "_keep_in_fp32_modules", None) or ()):
+            _keep_wide(block)
+
+
+def _keep_wide(model: Module) -> None:
+    """T5's `wo` overflows float16. transformers widens its input, but only if its weight is a tensor."""
+    for block in model.modules():
+        last, first = block._modules.get("wo"), block._modules.get("wi") or block._modules.get("wi_0")
+        narrow = getattr(getattr(first, "weight", None), "dtype", None) == torch.float16
+        if narrow and isinstance(last, PackedLinear) and _widen not in last._forward_pre_hooks.values():
+            last.register_forward_pre_hook(_widen)
+
+
+def _widen(layer: Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.float() if each.dtype == torch.float16 else each for each in inputs)
 
 
 def _has_ours(block: Module) -> bool:
