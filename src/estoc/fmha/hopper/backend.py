@@ -114,12 +114,10 @@ def _forward_config(problem: Problem, target: Target) -> Config:
 def backward_config(problem: Problem, target: Target, with_dq: bool) -> Config:
     wide = max(problem.k.shape[3], problem.v.shape[3]) > 128
     k_width, v_width = (padded(array.shape[3], 128 if wide else 64) for array in (problem.k, problem.v))
-    # A 64 x 64 tile of dq cannot be halved, so narrow heads take 128 queries, or else are padded.
     tile_m, tile_n = (
         128 if max(k_width, v_width) == 64 and not problem.has_extras else 64,
         64 if wide else 128,
     )
-    k_width = max(k_width, 128) if tile_m == 64 and with_dq else k_width
     line, lag = 2 * (k_width + v_width), int(with_dq and not wide and tile_m == 64)
 
     def config(stages: int, exchanges: int, bias: int) -> Config:

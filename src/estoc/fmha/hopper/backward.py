@@ -70,8 +70,9 @@ def hopper_attention_backward(
     inputs: Inputs, result: KeyGradients, dq: QuerySums, scoring: Scoring, all: Sequences, schedule: Schedule
 ) -> None:
     q, grad = mapped.allocate(inputs.q, inputs.stages), mapped.allocate(inputs.grad, inputs.stages)
-    # Wide consumers write 32 columns each, and a slice may not cut through a swizzle.
-    layout: gl.constexpr = tiles.swizzled([inputs.k.rows, 32 if inputs.wide else 64], q.dtype)
+    # Some consumers take 32 queries each, and a slice may not cut through a swizzle.
+    queries: gl.constexpr = 32 if inputs.wide or dq.cols < ROWS else 64
+    layout: gl.constexpr = tiles.swizzled([inputs.k.rows, queries], q.dtype)
     shape: gl.constexpr = [inputs.exchanges, inputs.k.rows, inputs.q.rows]
     shared = Shared(
         mapped.allocate(inputs.k, 1),
@@ -402,5 +403,9 @@ def _start_dq(
     dq: QuerySums, shared: Shared, own: Ports, step: gl.tensor, consumer: gl.constexpr
 ) -> gl.tensor:
     ports.wait(own.exchange, step)
-    dscores = _half(shared.dscores.index(channel.stage(shared.exchange, step)), consumer, 1, dq.tile > ROWS)
-    return _start(dscores.permute((1, 0)), _half(_held(shared.k, step), consumer, 1, dq.tile == ROWS))
+    dscores, k = shared.dscores.index(channel.stage(shared.exchange, step)), _held(shared.k, step)
+    if dq.cols < ROWS:
+        return _start(k.permute((1, 0)), _half(dscores, consumer, 1, True))
+    else:
+        half = _half(dscores, consumer, 1, dq.tile > ROWS)
+        return _start(half.permute((1, 0)), _half(k, consumer, 1, dq.tile == ROWS))

@@ -28,7 +28,9 @@ class QuerySums(NamedTuple):
     places: Any  # all tiles
     late: Any  # the first so many are not zero yet
     tile: Any  # queries
-    cols: Any  # of one consumer: half the columns of 64 queries, or all columns of half of 128
+    # Of a consumer's sums. It has half the columns of 64 queries, or all 64 columns of half the queries.
+    # With 32 queries those are transposed, since an MMA has 64 rows.
+    cols: Any
 
 
 @triton.jit
@@ -88,13 +90,16 @@ def attention_round_dq(
     # The sums that were made last are still in the L2.
     work = schedules.start(schedule, all, schedule.tickets - 1 - tl.program_id(0))
     sequence, consumer = work.sequence, work.part
-    row = work.first + (consumer * ROWS if dq.tile > ROWS else 0)
+    by_rows: tl.constexpr = dq.tile > ROWS or dq.cols < ROWS
+    row = work.first + (consumer * (dq.tile // 2) if by_rows else 0)
     if row < sequence.queries:
         # Rows outside every sequence borrow a neighbour's number, and with it its sums.
         seen = sequence.low <= sequence.high
         number = place(dq, all, sequence, work.head, work.first // dq.tile)
         flat = tl.load(_sums_of(dq, number, consumer) + tl.arange(0, ROWS * dq.cols), seen, 0.0)
         tile = flat.reshape(dq.cols // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, dq.cols)
-        dims = (0 if dq.tile > ROWS else consumer * dq.cols) + tl.arange(0, dq.cols)[None, :]
-        at = query_lines(result, sequence, work.head, row + tl.arange(0, ROWS)[:, None])
+        if dq.cols < ROWS:
+            tile = tile.permute(1, 0)
+        dims = (0 if by_rows else consumer * dq.cols) + tl.arange(0, tile.shape[1])[None, :]
+        at = query_lines(result, sequence, work.head, row + tl.arange(0, tile.shape[0])[:, None])
         views.store(result, at, dims, tile * scale)
