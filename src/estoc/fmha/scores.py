@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from estoc.device import ptx
+from estoc.device.reciprocal import reciprocal
 from estoc.fmha import sequences, views
 from estoc.fmha.problem import Problem
 from estoc.fmha.sequences import Sequence, Sequences
@@ -17,6 +18,7 @@ from estoc.runtime.launch import Float
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
+_SMALL_CAP = 256
 
 
 class Scoring(NamedTuple):
@@ -29,6 +31,7 @@ class Scoring(NamedTuple):
     has_bias: Any
     additive: Any  # or else the bias is a mask
     capped: Any
+    small_cap: Any  # so that tanh's absolute error, times the cap, is lost in 16-bit weights
     drops: Any
     fused: Any  # logits stay unscaled, and the scale joins the multiply-add before the exponential
 
@@ -46,6 +49,7 @@ def argument(problem: Problem) -> Scoring:
         has_bias=bool(problem.bias),
         additive=problem.additive,
         capped=bool(settings.softcap),
+        small_cap=0 < (settings.softcap or 0) <= _SMALL_CAP and problem.q.dtype != torch.float32,
         drops=bool(settings.dropout),
         fused=plain and problem.q.dtype != torch.float32,
     )
@@ -79,7 +83,11 @@ def unmasked(scoring: Scoring, products: tl.tensor, bias: tl.tensor) -> tl.tuple
     """The logits as if the band and the sequence had no edge, and the soft cap's derivative."""
     x, gain, slope = products, scoring.scale, 1.0
     if scoring.capped:
-        x, gain = _tanh(products * (scoring.scale / scoring.softcap)), scoring.softcap
+        gain, ratio = scoring.softcap, scoring.scale / scoring.softcap
+        if scoring.small_cap:
+            x = tl.fma(reciprocal(1.0 + tl.exp2(products * (ratio * (2 * LOG2_E)))), -2.0, 1.0)
+        else:
+            x = _tanh(products * ratio)
         # A hidden NaN must not come back through the derivative. A visible one reaches it by the weight.
         slope = tl.maximum(tl.fma(-x, x, 1.0), 0.0)
     if scoring.additive:
@@ -125,12 +133,19 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 def kept(
     scoring: Scoring, all: Sequences, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    """Which weights dropout leaves. It hashes the position, so every kernel and tile shape agrees."""
+    """Which weights dropout leaves. It hashes the position, so every kernel and tile shape agrees.
+
+    The hash folds a product whose factors are linear in the position, and so cheap in transposed tiles too.
+    """
     seed = tl.load(scoring.seed)
-    lane = _mix(seed.to(tl.uint32) + (sequence.q_batch * all.heads + heads).to(tl.uint32))
-    by_row = _mix(lane ^ _mix((sequence.q_start + rows).to(tl.uint32) + (seed >> 32).to(tl.uint32)))
-    bits = _mix(by_row + (sequence.k_start + keys).to(tl.uint32) * 0x61C88647)
-    return (bits >> 8) >= (scoring.dropout * 16777216.0).to(tl.uint32)
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    lane = _mix(_mix(low ^ _mix(high)) + (sequence.q_batch * all.heads + heads).to(tl.uint32))
+    row, key = (sequence.q_start + rows).to(tl.uint32), (sequence.k_start + keys).to(tl.uint32)
+    x = lane + row * 0x61C88647 + key * 0x6A09E667
+    y = _mix(lane + low) + row * 0x4498517B + key * 0x3C6EF373
+    product = x.to(tl.uint64) * y.to(tl.uint64)
+    bits = ((product >> 32).to(tl.uint32) ^ product.to(tl.uint32)) * 0x735A2D97
+    return bits >= (tl.minimum(scoring.dropout, 1 - 2**-24) * 2.0**32).to(tl.uint32)
 
 
 @triton.jit

@@ -116,16 +116,20 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _dropout(operands: Operands, settings: Settings, piece: _Piece, like: Tensor) -> Tensor | float:
-    """The factor on each weight."""
+    """The factor on each weight, by the hash of `fmha.scores.kept`."""
     if not settings.dropout:
         return 1.0
     assert operands.seed is not None
     seed, heads = operands.seed.reshape(()), operands.q.shape[2]
     lane = (_numbers(piece.batch, like)[:, None] * heads + _numbers(slice(0, heads), like))[..., None, None]
-    by_row = _mix(_mix(seed + lane) ^ _mix(_numbers(piece.rows, like)[:, None] + (seed >> 32)))
-    bits = _mix(by_row + _numbers(piece.cols, like) * 0x61C88647)
-    threshold = int(torch.tensor(settings.dropout, dtype=torch.float32, device="cpu") * (1 << 24))
-    return (bits >> 8 >= threshold).to(like.dtype) * settings.kept_scale
+    lane = _mix(_mix(seed ^ _mix(seed >> 32)) + lane)
+    row, key = _numbers(piece.rows, like)[:, None], _numbers(piece.cols, like)
+    x = lane + row * 0x61C88647 + key * 0x6A09E667
+    y = _mix(lane + seed) + row * 0x4498517B + key * 0x3C6EF373
+    product = (x & _LOW_WORD) * (y & _LOW_WORD)
+    bits = ((product >> 32 ^ product) & _LOW_WORD) * 0x735A2D97 & _LOW_WORD
+    share = torch.tensor(min(settings.dropout, 1 - 2**-24), dtype=torch.float32, device="cpu")
+    return (bits >= int(share * 2**32)).to(like.dtype) * settings.kept_scale
 
 
 @_without_autocast
