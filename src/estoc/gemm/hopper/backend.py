@@ -143,6 +143,9 @@ class Hopper:
     def widths(self, config: Config, problem: Problem) -> tuple[int, ...]:
         return geometry.widths(config.tile[1])
 
+    def alternates(self, config: Config, problem: Problem) -> bool:
+        return False
+
     def lead(self, config: Config, problem: Problem) -> int:
         """K steps of `a` to pull into the L2 while the last kernel ends. It pays if memory is the limit."""
         streams = problem.a.dtype.itemsize == 1 and config.swap and config.tile[1] <= 32
@@ -185,6 +188,7 @@ class Hopper:
             consumers=geometry.consumers(config),
             sharers=geometry.sharers(config),
             registers=in_consumers,
+            alternates=self.alternates(config, problem),
         )
         writing = output.argument(problem, (rows, chunk_cols), geometry.buffers(config, problem))
         writing = writing._replace(crowded=in_consumers == 240 and bool(problem.b.encoding))

@@ -20,7 +20,7 @@ from estoc.gemm.hopper import scales, unpack
 class Weight(NamedTuple):
     code: unpack.Code
     scales: Any
-    step: Any  # (mainloop, ring, stage, consumer, the step's scales, sums) -> sums
+    step: Any  # (mainloop, ring, step, consumer, the step's scales, sums) -> sums
     chunk: Any  # of K
     scaled: Any  # whether it has block scales
     fed: Any  # whether they come in the ring, as the second feed
@@ -52,7 +52,7 @@ def multiply(
             tile = rings.a_tile(mainloop, ring, 1, stage, consumer)
             loaded = tile.load(unpack.by_rows(mainloop.rows, tile.shape[1], tile.shape[1]))
         own = scales.columns(loaded) if mainloop.format.scaled else (loaded,)
-        sums = mainloop.format.step(mainloop, ring, stage, consumer, own, sums)
+        sums = mainloop.format.step(mainloop, ring, step, consumer, own, sums)
         rings.release(mainloop, ring, step)
     rings.pass_turn(mainloop, ring, consumer)
     if mainloop.format.e4m3_scales:
@@ -66,7 +66,7 @@ def multiply(
 def by_wgmma(
     mainloop: rings.Mainloop,
     ring: rings.Ring,
-    stage: gl.tensor,
+    step: gl.tensor,
     consumer: gl.constexpr,
     own_scales: gl.tuple,
     sums: gl.tuple,
@@ -75,8 +75,11 @@ def by_wgmma(
     chunk: gl.constexpr = mainloop.format.chunk
     fresh: gl.constexpr = mainloop.format.scales_sums  # each block has sums of its own
     span: gl.constexpr = mainloop.format.scales.block_cols if fresh else mainloop.tile_k
+    stage = rings.stage_of(ring, step)
     words = unpack.as_words(rings.a_tile(mainloop, ring, 0, stage, consumer))
     values = _decode(mainloop.format, words, own_scales, 0, dtype)
+    if mainloop.alternates:
+        rings.await_turn(ring, step, consumer)
     for start in gl.static_range(0, mainloop.tile_k, chunk):
         if start % span == 0:
             parts = sums
@@ -93,6 +96,8 @@ def by_wgmma(
             )
         if start + chunk < mainloop.tile_k:
             values = _decode(mainloop.format, words, own_scales, start + chunk, dtype)
+        elif mainloop.alternates:
+            rings.end_turn(ring, consumer)
         # Naming the next values here keeps their decoding ahead of the wait.
         parts = hopper.warpgroup_mma_wait(0, issued + (values,))[: len(sums)]
         if not fresh:

@@ -18,13 +18,14 @@ from estoc.gemm.hopper import ring as rings
 def by_mma(
     mainloop: rings.Mainloop,
     ring: rings.Ring,
-    stage: gl.tensor,
+    step: gl.tensor,
     consumer: gl.constexpr,
     row_scales: gl.tuple,
     sums: gl.tuple,
 ) -> gl.tuple:
     dtype: gl.constexpr = ring.b[0].dtype
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    stage = rings.stage_of(ring, step)
     words = unpack.as_words(rings.a_tile(mainloop, ring, 0, stage, consumer))
     total = gl.convert_layout(sums[0], layout, assert_trivial=True)
     for chunk in gl.static_range(mainloop.tile_k // 64):

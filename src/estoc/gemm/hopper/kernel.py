@@ -6,7 +6,7 @@ that one's epilogue runs under the other's mainloop. A format brings its feeds a
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from estoc.device import channel, compat, ptx, tiles
 from estoc.device import team as teams
@@ -16,7 +16,7 @@ from estoc.gemm import groups, mapped, scheduler, strided
 from estoc.gemm import output as outputs
 from estoc.gemm.hopper import gather as gathers
 from estoc.gemm.hopper import weaving
-from estoc.gemm.hopper.ring import Mainloop, Ring
+from estoc.gemm.hopper.ring import Mainloop, Ring, await_turn
 
 
 @gluon.jit
@@ -31,7 +31,7 @@ def hopper_gemm(
     a = _allocate(mainloop.a, mainloop.stages * mainloop.sharers)
     b = _allocate(mainloop.b, mainloop.stages)
     addresses = ([compat.shared_address(each) for each in a], [compat.shared_address(each) for each in b])
-    turns = channel.barriers(2, 1) if mainloop.consumers > mainloop.sharers else a[0]
+    turns = channel.barriers(2, 1) if mainloop.alternates or mainloop.consumers > mainloop.sharers else a[0]
     ring = Ring(a, b, teams.allocate(mainloop.stages, mainloop.sharers), turns)
     inbox = gathers.allocate(gather, mainloop, addresses) if gather.slots else ()
     staging = [outputs.allocate(output, mainloop.rows, epilogue) for _ in (0, 1)[: mainloop.consumers]]
@@ -186,7 +186,7 @@ def _consume(
         if not takes_turns or index % 2 == consumer:
             ptx.wait_for_previous_kernel()
             if takes_turns:
-                mbarrier.wait(ring.turns.index(consumer), (index // 2 + 1 - consumer) & 1)
+                await_turn(ring, index // 2, consumer)
             chunks = mainloop.multiply(mainloop, ring, work, step, consumer, output.chunk_cols)
             if gather.slots and mainloop.team.parts > 1:
                 gathers.finish(gather, mainloop, ring, inbox, epilogue, work, chunks, role, output.fast_axis)

@@ -40,6 +40,7 @@ class Mainloop(NamedTuple):
     consumers: Any
     sharers: Any  # consumers that work on the same tile
     registers: Any  # for each consumer thread
+    alternates: Any  # whether sharers take turns to issue each step's MMAs
 
 
 class Ring(NamedTuple):
@@ -59,6 +60,11 @@ def zeros(mainloop: Mainloop, dtype: gl.constexpr = gl.float32, depth: gl.conste
 def wait(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
     """The stage of this step, once it is full."""
     channel.wait(ring.channel.barriers, step, pred)
+    return stage_of(ring, step)
+
+
+@gluon.jit
+def stage_of(ring: Ring, step: gl.tensor) -> gl.tensor:
     return channel.stage(ring.channel.barriers, step)
 
 
@@ -85,10 +91,21 @@ def release(mainloop: Mainloop, ring: Ring, step: gl.tensor, pred: gl.tensor = T
 
 
 @gluon.jit
+def await_turn(ring: Ring, number: gl.tensor, consumer: gl.constexpr) -> None:
+    """Each consumer numbers its own turns. The first one's comes first."""
+    mbarrier.wait(ring.turns.index(consumer), (number + 1 - consumer) & 1)
+
+
+@gluon.jit
+def end_turn(ring: Ring, consumer: gl.constexpr) -> None:
+    mbarrier.arrive(ring.turns.index(1 - consumer))
+
+
+@gluon.jit
 def pass_turn(mainloop: Mainloop, ring: Ring, consumer: gl.constexpr) -> None:
     """A tile's last MMA has been issued, so in ping-pong the other consumer may start."""
     if mainloop.consumers > mainloop.sharers:
-        mbarrier.arrive(ring.turns.index(1 - consumer))
+        end_turn(ring, consumer)
 
 
 @gluon.jit

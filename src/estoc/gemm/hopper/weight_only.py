@@ -108,6 +108,11 @@ class WeightOnly(backend.Hopper):
         manner = _has_few_rows(config, problem), _scales_sums(problem)
         return decoded_estimate.load_of(config, problem, partition, machine, *manner)
 
+    def alternates(self, config: Config, problem: Problem) -> bool:
+        """Left alone, two consumers may decode at the same time, while the tensor cores idle."""
+        at_once = _chunk(config, problem) == config.tile[2] and not _has_few_rows(config, problem)
+        return geometry.sharers(config) == 2 and at_once
+
     def stage_bytes(self, config: Config, problem: Problem) -> int:
         (m, n, k), fed = config.tile, _fed_scales(config, problem)
         line = triton.next_power_of_2(problem.a.line_bytes(k)) + (
