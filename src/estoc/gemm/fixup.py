@@ -27,7 +27,7 @@ from estoc.runtime.launch import Int, Pointer
 
 ARRIVAL = tl.constexpr(1 << 16)
 _TINY = 64 * 32
-POLLS = tl.constexpr(48)  # some tens of microseconds
+_POLLS = 48  # some tens of microseconds
 
 
 class Fixup(NamedTuple):
@@ -36,6 +36,7 @@ class Fixup(NamedTuple):
     units: Any
     slots: Any  # for each role
     claim_from: Any  # the fewest parts at which blocks share the adding
+    polls: Any  # for which they linger
     free_ranks: Any  # how many ranks may start the sum; the first two commute
     peek: Any  # whether a block is likely to find all other parts waiting
     rows: Any  # of the accumulator that one role holds
@@ -52,22 +53,34 @@ def argument(
     rows, cols = shape
     roles = partition.grid.tile_m * partition.grid.tile_n // (rows * cols)
     assert partition.split_tiles * roles <= COUNTERS
-    # The last block adds up a tiny tile sooner than it could tell others to.
-    tiny = rows * cols <= _TINY and problem.kind in ("weight_only", "narrow")
-    slice_cols = cols if tiny else max(8, epilogues.least_cols(problem), triton.next_power_of_2(cols) // 8)
-    slice_cols = min(slice_cols, cols)
-    depth = 4 if tiny else max(2, min(32, registers * 128 // (rows * slice_cols)))
     never = 1 << 30
     numbers = (
         partition.units,
         partition.slots,
-        (not tiny and partition.claim_from) or never,
+        (not _is_tiny(problem, shape) and partition.claim_from) or never,
+        # SMs get unequal shares of the bandwidth, so long parts end far apart. A poll takes about a step.
+        _POLLS + partition.split_tiles * partition.grid.k_steps // (partition.units or 1),
         2 if deterministic else never,
         not partition.aligned,
     )
     slot = problem.workspace_slot
     workspace = (Pointer(slot, problem.sum_dtype), Pointer(slot + 1, torch.int32))
-    return Fixup(*workspace, *(Int(int(n)) for n in numbers), rows, cols, roles, slice_cols, depth)  # type: ignore[call-arg]
+    sizes = (rows, cols, roles, *slicing(problem, shape, registers))
+    return Fixup._make([*workspace, *(Int(int(n)) for n in numbers), *sizes])
+
+
+def _is_tiny(problem: Problem, shape: tuple[int, int]) -> bool:
+    """The last block adds up such a tile sooner than it could tell others to."""
+    return shape[0] * shape[1] <= _TINY and problem.kind in ("weight_only", "narrow")
+
+
+def slicing(problem: Problem, shape: tuple[int, int], registers: int) -> tuple[int, int]:
+    """A slice's columns, and how many of its parts are in flight at once."""
+    rows, cols = shape
+    if _is_tiny(problem, shape):
+        return cols, 4
+    cols = min(cols, max(8, epilogues.least_cols(problem), triton.next_power_of_2(cols) // 8))
+    return cols, max(2, min(32, registers * 128 // (rows * cols)))
 
 
 @triton.jit
@@ -122,7 +135,7 @@ def arrive(
             tl.atomic_add(counter, -(others + ARRIVAL + claim), sem="relaxed")
             claim = every_slice - (state - others)
         elif claim != 0:
-            claim = _linger(counter, claim, share.parts)
+            claim = _linger(counter, claim, share.parts, fixup.polls)
     return (state == others) & may_start, claim
 
 
@@ -133,13 +146,12 @@ def _complete(state: tl.tensor, parts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor) -> tl.tensor:
+def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor, polls: tl.tensor) -> tl.tensor:
     """Wait a bounded time for the other parts, then give up the claim. Returns it if it still binds."""
     state = tl.atomic_add(counter, 0, sem="acquire")
-    polls = 1
-    while (polls < POLLS) & ~_complete(state, parts):
+    while (polls > 0) & ~_complete(state, parts):
         state = tl.atomic_add(counter, 0, sem="acquire")
-        polls += 1
+        polls -= 1
     if _complete(state, parts):
         tl.atomic_add(counter, -claim, sem="relaxed")
     else:
@@ -189,9 +201,10 @@ def finish_slices(
             for first in range(1, others, fixup.depth):
                 nearest = part - first * size
                 loaded: tl.tuple = ()
+                # Spare loads give zero. Conditions kept for the additions would let only four be in flight.
                 for step in tl.static_range(fixup.depth):
-                    loaded += (tl.load(nearest - step * size, step < others - first),)
+                    loaded += (tl.load(nearest - step * size, step < others - first, 0),)
                 for step in tl.static_range(fixup.depth):
-                    total = tl.where(step < others - first, total + loaded[step], total)
+                    total += loaded[step]
             block = strided.Block(work.batch, work.row, work.col + index * fixup.slice_cols, rows, cols)
             epilogues.store(epilogue, block, total + last)

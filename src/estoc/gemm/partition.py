@@ -10,8 +10,7 @@ from estoc.runtime.executor import COUNTERS
 # With one set of counters, a launch's workspace stays within 32 MiB.
 PARTIAL_BYTES = (32 << 20) - 4 * COUNTERS
 
-# A split tile has a counter for each role. In split-K it has at least two units.
-_MAX_UNITS = _MOST_SPLIT_TILES = COUNTERS // 2
+_MAX_UNITS = COUNTERS // 2
 _SMALLEST_ROLE, _MOST_ROLES = 64 * 8, 16  # in sums; and two in each block of the largest Hopper cluster
 
 # Of K, in a grouped product. The fitted models price a fix-up at 1000 to 2000, and a thin wave runs faster.
@@ -63,6 +62,11 @@ class Grid:
     @property
     def partial_bytes(self) -> int:
         return 4 * self.tile_m * self.tile_n
+
+    @property
+    def most_split_tiles(self) -> int:
+        """Each has a counter for every role that may hold a share of it."""
+        return COUNTERS // min(_MOST_ROLES, max(2, cdiv(self.tile_m * self.tile_n, _SMALLEST_ROLE)))
 
 
 @dataclass(frozen=True)
@@ -165,8 +169,7 @@ def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
     """Cut the last `tiles` tiles in `splits` parts each, as far as K and the workspace allow."""
     room = min(PARTIAL_BYTES // grid.partial_bytes, _MAX_UNITS)
     splits = min(splits, grid.k_steps, room)
-    roles = min(_MOST_ROLES, cdiv(grid.tile_m * grid.tile_n, _SMALLEST_ROLE))
-    tiles = min(tiles, room // splits, COUNTERS // roles)
+    tiles = min(tiles, room // splits, grid.most_split_tiles)
     while splits > 1 and not _fits_int32(grid, tiles, tiles * splits):
         tiles, splits = (tiles // 2, splits) if tiles > 1 else (1, splits // 2)
     return (
@@ -179,7 +182,7 @@ def split_k(grid: Grid, resident: int, tiles: int, splits: int) -> Partition:
 def stream_k(grid: Grid, resident: int, tiles: int) -> Partition:
     """Share the K steps of the last `tiles` tiles evenly among the resident blocks."""
     units = min(resident, tiles * grid.k_steps, (PARTIAL_BYTES // grid.partial_bytes + 1) // 2)
-    if not 0 < tiles <= _MOST_SPLIT_TILES or units == tiles or not _fits_int32(grid, tiles, units):
+    if not 0 < tiles <= grid.most_split_tiles or units == tiles or not _fits_int32(grid, tiles, units):
         return Partition(grid, resident)
     return Partition(grid, resident, tiles, units)
 

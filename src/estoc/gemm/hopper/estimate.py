@@ -46,11 +46,11 @@ class Rates(NamedTuple):
     loose_drain: float = 0.0852  # extra, if threads store them
     narrow_drain: float = 0.0504  # extra, if they also do so in short runs
     pingpong_drain: float = 0.503  # the share that ping-pong does not hide
-    split: float = 1.32
-    claim: float = 0.901
-    partial: float = 0.235  # 64 x 64 sums, out of one block and into another
-    all_partials: float = 0.128  # a megabyte of them, over the whole GPU
-    part: float = 0.0279  # reading one more part of a block's slices
+    split: float = 1.28
+    claim: float = 0.573
+    partial: float = 0.274  # 64 x 64 sums, out of one block and into another
+    all_partials: float = 0.0916  # a megabyte of them, over the whole GPU
+    part: float = 0.0215  # reading one more part of a block's slices
     stream: float = 1.27  # the second piece of a Stream-K block
     skew: float = 0.0128  # the share by which Stream-K's steps are slower
     # Limits overlap imperfectly, and less so in short launches. Norms with these exponents stand for max().
