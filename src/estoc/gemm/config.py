@@ -58,7 +58,8 @@ class Config:
         tile = "x".join(map(str, self.tile))
         cluster = f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.blocks > 1 else ""
         swapped = ", swapped" if self.swap else ""
-        return f"{self.backend} {tile} {self.schedule}{cluster}, {self.stages} stages{swapped}"
+        stages = f"{self.stages} stages" if self.stages > 1 else "1 stage"
+        return f"{self.backend} {tile} {self.schedule}{cluster}, {stages}{swapped}"
 
 
 class Backend(Protocol):

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from estoc.arch import Machine, Target
+from estoc.device.divide import divisor
 from estoc.gemm import align, epilogue, fixup, scheduler, strided
 from estoc.gemm.config import Config, KernelSchedule
 from estoc.gemm.partition import Partition, cdiv
-from estoc.gemm.portable import narrow
+from estoc.gemm.portable import fma, narrow
 from estoc.gemm.portable.kernel import Mainloop, multiply, portable_gemm
 from estoc.gemm.problem import Kind, Problem
 from estoc.gemm.reading import Reading
@@ -42,10 +43,9 @@ class Portable:
         # Triton picks the instruction by tile, and different instructions round differently.
         middle = next((tile for tile in tiles if tile[:2] == (64, 64)), tiles[0])
         for tile in (middle,) if batch_invariant else tiles:
-            config = Config(self.name, tile, _STAGES, "multistage")
-            yield replace(
-                config, stages=min(_STAGES, self.most_stages(config, problem, target.chip.shared_bytes))
-            )
+            config = Config(self.name, tile, 1 if fma.needs_turning(problem) else _STAGES, "multistage")
+            most = self.most_stages(config, problem, target.chip.shared_bytes)
+            yield replace(config, stages=min(config.stages, most))
 
     def schedules(self) -> tuple[KernelSchedule, ...]:
         return ("multistage",)
@@ -59,7 +59,10 @@ class Portable:
             return f"each side of a portable tile is a power of two from 16 to 256, and this is {config.tile}"
         if config.tile[0] * config.tile[1] > 128 * 128:
             return f"the sums of a {config.tile[0]}x{config.tile[1]} portable tile do not fit in registers"
-        return config.stages_rule(self.most_stages(config, problem, target.chip.shared_bytes), target)
+        most = self.most_stages(config, problem, target.chip.shared_bytes)
+        return (
+            None if fma.serves(problem) and config.stages == 1 <= most else config.stages_rule(most, target)
+        )
 
     def most_stages(self, config: Config, problem: Problem, shared_bytes: int) -> int:
         return (shared_bytes - _BOOKKEEPING_BYTES) // config.stage_bytes(problem)
@@ -92,8 +95,12 @@ class Portable:
     def warps(self, config: Config, problem: Problem) -> int:
         return 8 if config.tile[0] * config.tile[1] >= 128 * 128 else 4
 
+    def blocks(self, config: Config, problem: Problem, partition: Partition) -> int:
+        """For whole tiles. With more than it can hold at once, the GPU itself balances its SMs."""
+        return partition.grid.tiles if fma.serves(problem) else partition.blocks
+
     def is_crowded(self, config: Config, problem: Problem) -> bool:
-        """Whether each thread holds so many sums that the fix-up would spill, and is left out if unused."""
+        """Whether the fix-up takes registers that the kernel cannot spare, and is left out if unused."""
         return config.tile[0] * config.tile[1] >= 128 * 32 * self.warps(config, problem)
 
     def registers(self, config: Config, problem: Problem) -> tuple[int | None, int]:
@@ -102,7 +109,7 @@ class Portable:
 
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         """What sums a piece of work, and its own arguments."""
-        return multiply, ()
+        return (fma.multiply, fma.argument(config, problem)) if fma.serves(problem) else (multiply, ())
 
     def mainloop(self, config: Config, problem: Problem, target: Target) -> Mainloop:
         step, format = self.step(config, problem)
@@ -116,22 +123,17 @@ class Portable:
     ) -> Launch:
         dependent, (most, loading) = target.has("pdl"), self.registers(config, problem)
         splits = bool(partition.units) or not self.is_crowded(config, problem)
+        # The scheduler adds tiles to blocks in an int32.
+        fixed = partition.units or problem.groups or partition.grid.tiles >= 1 << 30
+        blocks = partition.blocks if fixed else self.blocks(config, problem, partition)
         args = (
             self.mainloop(config, problem, target)._replace(splits=splits),
-            scheduler.argument(partition),
+            scheduler.argument(partition)._replace(blocks=divisor(blocks)),
             fixup.argument(partition, problem, config.tile[:2], deterministic, loading),
             epilogue.argument(problem, gluon=False),
         )
-        return Launch(
-            portable_gemm,
-            args,
-            target,
-            partition.blocks,
-            self.warps(config, problem),
-            config.stages,
-            most,
-            dependent,
-        )
+        warps = self.warps(config, problem)
+        return Launch(portable_gemm, args, target, blocks, warps, config.stages, most, dependent)
 
 
 class PortableNarrow(Portable):

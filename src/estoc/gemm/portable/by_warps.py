@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from estoc.arch import Machine, Target
-from estoc.device.divide import divisor
 from estoc.gemm import scheduler, strided
 from estoc.gemm.config import Config
 from estoc.gemm.partition import Partition, cdiv
 from estoc.gemm.portable.backend import Portable
 from estoc.gemm.portable.kernel import Mainloop
 from estoc.gemm.problem import Problem
-from estoc.runtime.launch import Launch
 
 _RESERVED_BYTES = 1024  # by the driver, for each block
 
@@ -70,16 +67,8 @@ class ByWarps(Portable):
     def step(self, config: Config, problem: Problem) -> tuple[Any, Any]:
         return _multiply, ()
 
-    def launch(
-        self, config: Config, problem: Problem, partition: Partition, target: Target, deterministic: bool
-    ) -> Launch:
-        launch = super().launch(config, problem, partition, target, deterministic)
-        tiles = partition.grid.tiles
-        if partition.units or problem.groups or tiles >= 1 << 30:  # the scheduler adds tiles to blocks
-            return launch
-        # With a block for each tile the GPU balances its SMs, whichever blocks come to share one.
-        mainloop, schedule, *rest = launch.args
-        return replace(launch, args=(mainloop, schedule._replace(blocks=divisor(tiles)), *rest), blocks=tiles)
+    def blocks(self, config: Config, problem: Problem, partition: Partition) -> int:
+        return partition.grid.tiles
 
 
 @triton.jit

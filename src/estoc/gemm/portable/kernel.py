@@ -67,8 +67,5 @@ def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
         a, b = load_step(mainloop, work, k, rows, cols)
-        if len(mainloop.format):  # a sum for each step rounds less; Triton would undo a plain addition
-            sums = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, sums)
-        else:
-            sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
+        sums = tl.dot(a, b, sums)
     return sums
