@@ -2,8 +2,9 @@
 
     python tools/memcheck.py [the path of compute-sanitizer]
 
-The calls are those of tests/stress/examples.py. Their kernels are first compiled in parallel, outside the
-sanitizer. Inside, every tensor has an allocation of exactly its own size.
+The calls are those of tests/stress/examples.py, and the portable ones run again as they are built for sm_80.
+Their kernels are first compiled in parallel, outside the sanitizer. Inside, every tensor has an allocation of
+exactly its own size.
 """
 
 import os
@@ -14,34 +15,38 @@ from unittest import mock
 
 import torch
 
+from estoc import arch
 from estoc.ops import rehearsal
 from estoc.runtime import executor
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from stress.examples import EXAMPLES, Maker
+from stress.examples import EXAMPLES, FOR_SM_80, Maker
 
 INSIDE = "--inside"
+BUILDS = {arch.resolve("sm_90a"): list(EXAMPLES), arch.resolve("sm_80+PTX"): FOR_SM_80}
 
 
 class Apart(executor.Executor):
     """The GPU, but with each temporary in an allocation of its own. It would otherwise join a call's."""
 
-    def __init__(self) -> None:
-        gpu = executor.for_device(torch.device("cuda"))
+    def __init__(self, target: arch.Target) -> None:
+        gpu = executor.gpu(0, target)
         self.machine, self.prepare, self.counters = gpu.machine, gpu.prepare, gpu.counters
 
 
 def launch_all() -> None:
-    with executor.using("cuda", Apart()):
-        for name, example in EXAMPLES.items():
-            print(name, flush=True)
-            example(Maker("cuda"))()
-            torch.cuda.synchronize()
+    for target, names in BUILDS.items():
+        with executor.using("cuda", Apart(target)):
+            for name in names:
+                print(f"{target}: {name}", flush=True)
+                EXAMPLES[name](Maker("cuda"))()
+                torch.cuda.synchronize()
 
 
 def sanitize(program: str = "compute-sanitizer") -> int:
-    calls = [example(Maker("meta")) for example in EXAMPLES.values()]
-    rehearsal.compile_all(rehearsal.launches_of(calls, executor.for_device(torch.device("cuda")).machine))
+    for target, names in BUILDS.items():
+        calls = [EXAMPLES[name](Maker("meta")) for name in names]
+        rehearsal.compile_all(rehearsal.launches_of(calls, executor.gpu(0, target).machine))
     # API errors are left out because cuda-bindings probes the driver for entry points that it may lack.
     flags = ["--report-api-errors", "no", "--error-exitcode", "1", "--padding", "256", "--print-limit", "10"]
     uncached = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -84,8 +84,16 @@ def test_dropout_is_unbiased_and_uncorrelated(dropout):
     centred = (torch.stack(kept).double() - (1 - dropout)) / math.sqrt(dropout * (1 - dropout))
     noise = 4 / math.sqrt(centred.numel() / 2)
     assert centred.mean().abs() < noise
-    for axis in range(5):
-        assert (centred * centred.roll(1, axis)).mean().abs() < noise
+    # At every offset along the seed, the batch, the heads, the queries and the keys.
+    correlations = torch.fft.ifftn(torch.fft.fftn(centred).abs() ** 2).real.flatten() / centred.numel()
+    assert correlations[1:].abs().max() < 1.5 * noise
+
+
+def test_dropout_of_almost_all_or_nothing(site):
+    arguments = qkv(site.device, 1, 70, 90) | {"seed": torch.tensor([0], device=site.device)}
+    assert not estoc.attention(**arguments, dropout=1.0).any()
+    assert not estoc.attention(**arguments, dropout=1 - 1e-9).any()
+    torch.testing.assert_close(estoc.attention(**arguments, dropout=1e-9), estoc.attention(**arguments))
 
 
 def test_dropout_follows_the_generator(site):

@@ -226,3 +226,23 @@ def test_scores_that_keep_rising(hopper, size, dtype):
     out = reference.check(arguments, backward=False)["out"]
     arguments["q"][0, ::2] *= 3
     assert torch.equal(estoc.attention(**arguments)[0, 1::2], out[0, 1::2])
+
+
+EXTRAS_ON_HEADS_OF_64 = {
+    "bias": lambda d: qkv(d, 2, 170, 264, kv_heads=1) | {"bias": torch.randn(170, 264).bfloat16().to(d)},
+    "window": lambda d: qkv(d, 1, 300, 300, size=40) | {"window": (70, 9), "softcap": 5.0},
+    "packed": lambda d: packed(d, 64) | {"dropout": 0.3, "seed": torch.tensor([-5], device=d)},
+}
+
+
+@pytest.mark.parametrize("name", EXTRAS_ON_HEADS_OF_64)
+def test_heads_of_64_are_not_padded_for_dq(hopper, name):
+    arguments = EXTRAS_ON_HEADS_OF_64[name](hopper.device)
+    chosen = estoc.explain(estoc.attention, **arguments).backward.config
+    assert (chosen.backend, chosen.tile_m, chosen.k_width) == ("hopper", 64, 64)
+    reference.check(arguments)
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(256.0, None), (0.01, 50.0), (2000.0, None)])
+def test_soft_caps_of_any_size(site, softcap, scale):
+    reference.check(qkv(site.device, 1, 70, 90, dtype=torch.float16) | {"softcap": softcap, "scale": scale})

@@ -5,16 +5,17 @@ import torch
 from support import assert_exact, assert_product, column_major
 
 import estoc
+from estoc import arch
 from estoc.gemm.portable import thin
 
 
-def choice(*shapes, dtype=torch.bfloat16, arch="sm_90a", **options):
+def choice(*shapes, dtype=torch.bfloat16, target="sm_90a", **options):
     operands = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-    return estoc.explain(estoc.matmul, *operands, arch=arch, **options).choice
+    return estoc.explain(estoc.matmul, *operands, arch=target, **options).choice
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
-def test_it_takes_products_with_little_arithmetic_and_copies_nothing(arch):
+@pytest.mark.parametrize("target", ["sm_90a", "sm_86"])
+def test_it_takes_products_with_little_arithmetic_and_copies_nothing(target):
     for shapes in (
         ((10**6,), (10**6,)),
         ((9000, 3, 5), (9000, 5, 7)),
@@ -22,7 +23,7 @@ def test_it_takes_products_with_little_arithmetic_and_copies_nothing(arch):
         ((9, 10**6 + 1), (10**6 + 1, 11)),
         ((1, 4097), (4097, 4097)),
     ):
-        chosen = choice(*shapes, arch=arch)
+        chosen = choice(*shapes, target=target)
         assert chosen.config.schedule == "thin" and not chosen.passes
 
 
@@ -72,3 +73,29 @@ def test_float32_sums_each_step_by_itself(hopper):
 def test_tiles_and_blocks_together_fit_an_int32():
     shares = choice(*[(2**31 - 1024, 1, 1)] * 2).partition
     assert 1024 >= shares.blocks > 132
+
+
+def test_short_products_load_through_the_l1_and_leave_the_fix_up_out():
+    tall, deep = choice((10**6, 16), (16, 8)), choice((13, 10**6), (10**6, 16), schedule="thin")
+    target = arch.resolve("sm_90a")
+    assert (tall.config.stages, tall.launch(target).args[0].splits) == (1, False)
+    assert (deep.config.stages, deep.launch(target).args[0].splits) == (3, True)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_more_tiles_than_blocks(hopper, stages):
+    count = 12000 if hopper.device == "cuda" else 600
+    a, b = hopper.integers(count, 3, 5), hopper.integers(count, 5, 2)
+    options = {"schedule": "thin", "tile": (16, 16, 16), "stages": stages, "splits": 1}
+    launch = estoc.explain(estoc.matmul, a, b, **options).choice.launch(hopper.target)
+    assert launch.blocks < count
+    assert_product(estoc.matmul(a, b, **options), a, b)
+
+
+@pytest.mark.parametrize("options", [{"schedule": "thin"}, {"backend": "portable", "tile": (64, 64, 16)}])
+@pytest.mark.parametrize(("n", "k"), [(27, 44), (36, 7)])
+def test_a_float32_weight_is_turned(site, options, n, k):
+    x, weight = (site.integers(rows, k, dtype=torch.float32) for rows in (70, n))
+    chosen = estoc.explain(estoc.linear, x, weight, **options).choice
+    assert chosen.launch(site.target).args[0].format.turns
+    assert_product(estoc.linear(x, weight, **chosen.config.options()), x, weight.T)

@@ -70,3 +70,16 @@ def test_second_derivatives_through_packed_weights(hopper):
     for each in (weight[0], estoc.sparsify(weight[0], prune=True)):
         found = curvature(estoc.nn.PackedLinear(each, activations="int8_row"), x, direction)
         torch.testing.assert_close(found, direction @ each.dequantize(torch.float32).T, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packing_is_refused_under_jit_trace(hopper):
+    x = torch.randn(16, 64, dtype=torch.bfloat16, device=hopper.device)
+    layer = estoc.convert(torch.nn.Linear(64, 16).to(x), "fp8_row", activations="fp8_row")
+    for function in (
+        lambda x: estoc.quantize(x, "nvfp4").data,
+        lambda x: estoc.sparsify(x, prune=True).values,
+        layer,
+    ):
+        with pytest.raises(estoc.UnsupportedError, match=r"jit\.trace"):
+            torch.jit.trace(function, x)

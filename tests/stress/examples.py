@@ -94,6 +94,9 @@ def _attention(queries, keys, size, layout=None, gradients="", dtype=BF16, **opt
             given["k_starts"] = make.ints((0, 0, 9, 2 * length - 3, 3 * length))
         elif layout == "masked":
             given["mask"] = torch.ones(rows, length, dtype=torch.bool).triu(-70).to(make.device)
+        elif layout == "dropped":
+            given |= {"dropout": 0.2, "seed": torch.tensor([7]).to(make.device)}
+            given["bias"] = make.normal(heads, rows, length)
         elif layout:
             pages = -(-length // layout)
             k_shape = (3 * pages, layout)
@@ -103,6 +106,9 @@ def _attention(queries, keys, size, layout=None, gradients="", dtype=BF16, **opt
         k, v = (make.normal(*k_shape, heads // 2, size, dtype=dtype) for _ in range(2))
 
         def call():
+            if layout == "dropped":  # autograd keeps the rest of the lse, which takes a kernel of its own
+                out = estoc.attention(q, k.requires_grad_(), v.requires_grad_(), **given)
+                return out, *torch.autograd.grad(out, (k, v), grad)
             out, lse = estoc.attention(q, k, v, return_lse=True, **given, **options)
             grads = gradients and estoc.attention_backward(grad, out, lse, q, k, v, **given, **options)
             return out, lse, *(getattr(grads, name) for name in gradients)
@@ -140,11 +146,17 @@ EXAMPLES = {
     "attention": _attention(900, 1100, 128, gradients="kv"),
     "packed attention": _attention(900, 1100, 64, "packed", gradients="kv"),
     "masked attention": _attention(300, 1104, 256, "masked", splits=2),
+    "attention with a bias and dropout": _attention(600, 712, 64, "dropped"),
+    "short attention": _attention(37, 45, 64, gradients="qkv"),
     "paged attention": _attention(300, 1100, 128, 128),
     "float32 attention": _attention(300, 500, 64, dtype=torch.float32),
     "decoding": _attention(1, 5000, 128),
     "paged decoding": _attention(2, 5000, 64, 16),
     "portable": _linear(1300, 1077, 1030, decomposition="stream_k", **_PORTABLE),
+    "portable whole tiles": _transposed(1304, 1080, 203, decomposition="data_parallel", **_PORTABLE),
+    "portable FMA": _linear(1300, 1077, 45, dtype=torch.float32, **_PORTABLE),
+    "thin float32": _linear(9001, 13, 45, dtype=torch.float32, schedule="thin", tile=(128, 16, 16)),
+    "thin in many parts": _linear(13, 9, 200008, schedule="thin", tile=(16, 16, 256), splits=200),
     "thin": _linear(9001, 13, 45, schedule="thin", tile=(64, 16, 16)),
     "thin with one row": _linear(1, 77, 9001, schedule="thin", tile=(1, 16, 256), splits=5),
     "portable decoded weight": _linear(70, 2120, 1056, (None, "nvfp4"), **_PORTABLE),
@@ -153,4 +165,8 @@ EXAMPLES = {
     "portable float32": _linear(300, 1032, 520, dtype=torch.float32, **_PORTABLE),
     "portable grouped": _grouped(**_PORTABLE),
     "portable attention": _attention(300, 500, 40, "packed", gradients="qkv", **_PORTABLE),
+    "portable long attention": _attention(900, 1100, 128, gradients="qkv", **_PORTABLE),
 }
+
+# These have other kernels on a GPU before Hopper.
+FOR_SM_80 = [name for name in EXAMPLES if name.startswith(("portable", "thin"))]

@@ -138,7 +138,7 @@ def kept(
     The hash folds a product whose factors are linear in the position, and so cheap in transposed tiles too.
     """
     seed = tl.load(scoring.seed)
-    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    low, high = seed.to(tl.uint32), (~seed >> 32).to(tl.uint32)  # a seed of 0 must not mix to 0
     lane = _mix(_mix(low ^ _mix(high)) + (sequence.q_batch * all.heads + heads).to(tl.uint32))
     row, key = (sequence.q_start + rows).to(tl.uint32), (sequence.k_start + keys).to(tl.uint32)
     x = lane + row * 0x61C88647 + key * 0x6A09E667

@@ -25,7 +25,7 @@ def quantize(tensor: Tensor, format: Format) -> Parts | None:
         return None
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     key = (format.name, format.element.name, *_describe(tensor))
-    plan = _plans.get(key) or _remember(key, _quantizer(tensor, format))
+    plan = _plans.get(key) or _remember(key, _quantizer, tensor, format)
     return plan(tensor)
 
 
@@ -38,7 +38,7 @@ def dequantize(
     if dtype == torch.float64 or not all(map(_has_memory, tensors)):
         return None
     key = (format.name, format.element.name, shape, divides, dtype, *map(_describe, tensors))
-    plan = _plans.get(key) or _remember(key, dequantizer(format, shape, tensors, divides, dtype))
+    plan = _plans.get(key) or _remember(key, dequantizer, format, shape, tensors, divides, dtype)
     return plan(tensors)
 
 
@@ -50,14 +50,16 @@ def sparse(tensors: Sequence[Tensor], floats: bool | None) -> bool:
     if not runner or max(tensors[0].shape[-1], tensors[2].numel()) >= 1 << 30:  # the kernels count in int32
         return False
     key = ("sparse", floats, *map(_describe, tensors))
-    if (run := _plans.get(key)) is None:
-        from estoc.formats import sparse_kernels
-
-        words, aligned = tensors[2].shape[-2], tensors[1].data_ptr() % 16 == 0
-        launch = sparse_kernels.launch(tensors[0], words, aligned, floats, runner.machine.target)
-        run = _remember(key, runner.prepare(launch))
+    run = _plans.get(key) or _remember(key, _sparse_launch, tensors, floats, runner)
     run(tensors, ())
     return True
+
+
+def _sparse_launch(tensors: Sequence[Tensor], floats: bool | None, runner: executor.Executor) -> executor.Run:
+    from estoc.formats import sparse_kernels
+
+    words, aligned = tensors[2].shape[-2], tensors[1].data_ptr() % 16 == 0
+    return runner.prepare(sparse_kernels.launch(tensors[0], words, aligned, floats, runner.machine.target))
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -78,7 +80,9 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _remember(key: tuple[Any, ...], plan: Any) -> Any:
+def _remember(key: tuple[Any, ...], make: Callable[..., Any], *arguments: Any) -> Any:
+    executor.check_not_traced()
+    plan = make(*arguments)
     if len(_plans) >= _REMEMBERED:
         _plans.clear()
     _plans[key] = plan

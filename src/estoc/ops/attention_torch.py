@@ -122,7 +122,7 @@ def _dropout(operands: Operands, settings: Settings, piece: _Piece, like: Tensor
     assert operands.seed is not None
     seed, heads = operands.seed.reshape(()), operands.q.shape[2]
     lane = (_numbers(piece.batch, like)[:, None] * heads + _numbers(slice(0, heads), like))[..., None, None]
-    lane = _mix(_mix(seed ^ _mix(seed >> 32)) + lane)
+    lane = _mix(_mix(seed ^ _mix(~seed >> 32)) + lane)
     row, key = _numbers(piece.rows, like)[:, None], _numbers(piece.cols, like)
     x = lane + row * 0x61C88647 + key * 0x6A09E667
     y = _mix(lane + seed) + row * 0x4498517B + key * 0x3C6EF373

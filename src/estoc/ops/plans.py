@@ -39,8 +39,7 @@ def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> P
     except (AttributeError, RuntimeError, TypeError):
         _refuse_transformed([each for each in operands if isinstance(each, torch.Tensor)])
         key = ()  # an option is a list, or this is no plain tensor and `make` will say so
-    if torch.jit.is_tracing():  # sizes are tensors there, so no key is ever found
-        raise UnsupportedError("torch.jit.trace cannot record a kernel's launch", "torch.export")
+    executor.check_not_traced()
     plan = make(operands, *rest)
     if len(_plans) >= _REMEMBERED:
         for stale in list(_plans)[: _REMEMBERED // 4]:

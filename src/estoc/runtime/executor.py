@@ -70,6 +70,12 @@ def check_real(tensors: Iterable[Any]) -> None:
             raise UnsupportedError(f"{found}: {causes}", "a plain tensor that holds its values")
 
 
+def check_not_traced() -> None:
+    """Before planning. Under torch.jit.trace sizes are tensors, so no plan is ever found."""
+    if torch.jit.is_tracing():
+        raise UnsupportedError("torch.jit.trace cannot record a kernel's launch", "torch.export")
+
+
 stand_in: ContextVar[tuple[str, Executor] | None] = ContextVar("stand_in", default=None)
 
 
