@@ -119,7 +119,8 @@ def _copy_block(copy: Copy, block: gl.tensor, dependent: gl.constexpr) -> None:
     words = strided.Block(batch, top, left, rows, cols * per_word)
 
     if dependent:
-        ptx.prefetch(*strided.locate(copy.source, words))
+        source, present = strided.locate(copy.source, words)
+        ptx.prefetch(source, present & (copy.source.row_stride != 0))  # all would queue for a broadcast line
         ptx.wait_for_previous_kernel()
 
     # Aligned words overhang what is wanted. That is harmless, except at the two ends of the tensor.

@@ -15,22 +15,22 @@ from estoc.gemm.problem import Problem
 class Rates(NamedTuple):
     """Microseconds for each unit named, or else pure numbers. Fitted on an H100 SXM."""
 
-    launch: float = 3.22
-    decode: float = 0.0147  # 64 x 16 weights
-    few_rows_decode: float = 0.0127
+    launch: float = 2.41
+    decode: float = 0.0156  # 64 x 16 weights
+    few_rows_decode: float = 0.0131
     scale_sums: float = 0.000255  # extra, for each column
-    mma: float = 0.000206  # the same weights, times one column
-    step: float = 0.0195
-    alone: float = 1.23  # the slowdown of a warpgroup that has an SM to itself
-    throttle: float = 0.335  # and that with all SMs busy
-    read: float = 0.359  # a megabyte from memory
-    short_read: float = 0.00727  # extra, if a step takes only 128 bytes of each line
-    drain: float = 0.0884  # 64 x 64 outputs, through the epilogue
-    split: float = 1.29
-    partial: float = 0.649  # 64 x 64 sums, out of one block and into another
-    part: float = 0.0604
-    stream: float = 0.942  # the second piece of a Stream-K block
-    norm: float = 8.03  # stands for max()
+    mma: float = 0.000194  # the same weights, times one column
+    step: float = 0.13
+    alone: float = 1.19  # the slowdown of a warpgroup that has an SM to itself
+    throttle: float = 0.135  # and that with all SMs busy
+    read: float = 0.335  # a megabyte from memory
+    short_read: float = 0.0079  # extra, if a step takes only 128 bytes of each line
+    drain: float = 0.159  # 64 x 64 outputs, through the epilogue
+    split: float = 1.07
+    partial: float = 0.748  # 64 x 64 sums, out of one block and into another
+    part: float = 0.133
+    stream: float = 1.82  # the second piece of a Stream-K block
+    norm: float = 4.02  # stands for max()
 
 
 RATES = Rates()
