@@ -106,7 +106,10 @@ def test_the_largest_size_is_planned_and_the_next_is_refused(name, target):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: estoc.matmul(blank(2, 8).as_strided((2, 8), (2**39, 1)), blank(8, 8)), "stride"),
+        (
+            lambda: estoc.matmul(blank(2, 8).as_strided((2, 8), (2**39, 1)), blank(8, 8), backend="hopper"),
+            "stride",
+        ),
         (lambda: estoc.matmul(blank(SIDE, 2, 3), blank(SIDE, 3, 2), splits=1), "blocks in one launch"),
         (lambda: product(m=64, batch=2**30, backend="portable", tile=(16, 16, 16)), "in one index"),
     ],

@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
+from estoc.device import ptx
 from estoc.gemm import epilogue as epilogues
 from estoc.gemm import scheduler, strided
 from estoc.gemm.partition import Partition
@@ -27,7 +28,7 @@ from estoc.runtime.launch import Int, Pointer
 
 ARRIVAL = tl.constexpr(1 << 16)
 _TINY = 64 * 32
-_POLLS = 48  # some tens of microseconds
+POLLS = tl.constexpr(48)  # some tens of microseconds
 
 
 class Fixup(NamedTuple):
@@ -36,7 +37,6 @@ class Fixup(NamedTuple):
     units: Any
     slots: Any  # for each role
     claim_from: Any  # the fewest parts at which blocks share the adding
-    polls: Any  # for which they linger
     free_ranks: Any  # how many ranks may start the sum; the first two commute
     peek: Any  # whether a block is likely to find all other parts waiting
     rows: Any  # of the accumulator that one role holds
@@ -58,8 +58,6 @@ def argument(
         partition.units,
         partition.slots,
         (not _is_tiny(problem, shape) and partition.claim_from) or never,
-        # SMs get unequal shares of the bandwidth, so long parts end far apart. A poll takes about a step.
-        _POLLS + partition.split_tiles * partition.grid.k_steps // (partition.units or 1),
         2 if deterministic else never,
         not partition.aligned,
     )
@@ -135,7 +133,8 @@ def arrive(
             tl.atomic_add(counter, -(others + ARRIVAL + claim), sem="relaxed")
             claim = every_slice - (state - others)
         elif claim != 0:
-            claim = _linger(counter, claim, share.parts, fixup.polls)
+            # SMs get unequal shares of the bandwidth, so long parts end far apart. A poll takes about a step.
+            claim = _linger(counter, claim, share.parts, POLLS + share.steps)
     return (state == others) & may_start, claim
 
 
@@ -193,7 +192,8 @@ def finish_slices(
     size: tl.constexpr = fixup.rows * fixup.cols
     for index in range(fixup.cols // fixup.slice_cols):
         if (slices >> index) & 1:
-            offsets = _offsets(fixup, rows, cols) + index * fixup.slice_cols * fixup.rows
+            offsets = _offsets(fixup, rows + ptx.unknown_zero(), cols)  # hoisted, they would spill
+            offsets += index * fixup.slice_cols * fixup.rows
             # All parts but the last lie side by side.
             part, others = _part(fixup, share, role, 0) + offsets, share.parts - 1
             last = tl.load(_part(fixup, share, role, others) + offsets)
