@@ -133,8 +133,7 @@ def arrive(
             tl.atomic_add(counter, -(others + ARRIVAL + claim), sem="relaxed")
             claim = every_slice - (state - others)
         elif claim != 0:
-            # SMs get unequal shares of the bandwidth, so long parts end far apart. A poll takes about a step.
-            claim = _linger(counter, claim, share.parts, POLLS + share.steps)
+            claim = _linger(counter, claim, share.parts)
     return (state == others) & may_start, claim
 
 
@@ -145,12 +144,14 @@ def _complete(state: tl.tensor, parts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor, polls: tl.tensor) -> tl.tensor:
+def _linger(counter: tl.tensor, claim: tl.tensor, parts: tl.tensor) -> tl.tensor:
     """Wait a bounded time for the other parts, then give up the claim. Returns it if it still binds."""
     state = tl.atomic_add(counter, 0, sem="acquire")
-    while (polls > 0) & ~_complete(state, parts):
+    polls = 1
+    # SMs get unequal shares of the bandwidth, and the more parts there are, the more a lone block must add.
+    while (polls < POLLS + 4 * parts) & ~_complete(state, parts):
         state = tl.atomic_add(counter, 0, sem="acquire")
-        polls -= 1
+        polls += 1
     if _complete(state, parts):
         tl.atomic_add(counter, -claim, sem="relaxed")
     else:
@@ -190,9 +191,12 @@ def finish_slices(
 ) -> None:
     """Sum and store the slices whose bits are set. `rows` and `cols` index the first slice."""
     size: tl.constexpr = fixup.rows * fixup.cols
+    # A thread has predicates for only a few spare loads, and would wait for those before issuing more. So
+    # with many, spare ones give zero. That takes registers, which large tiles lack.
+    many: tl.constexpr = fixup.depth > 8
     for index in range(fixup.cols // fixup.slice_cols):
         if (slices >> index) & 1:
-            offsets = _offsets(fixup, rows + ptx.unknown_zero(), cols)  # hoisted, they would spill
+            offsets = _offsets(fixup, rows + ptx.unknown_zero() if many else rows, cols)  # not hoisted
             offsets += index * fixup.slice_cols * fixup.rows
             # All parts but the last lie side by side.
             part, others = _part(fixup, share, role, 0) + offsets, share.parts - 1
@@ -201,10 +205,9 @@ def finish_slices(
             for first in range(1, others, fixup.depth):
                 nearest = part - first * size
                 loaded: tl.tuple = ()
-                # Spare loads give zero. Conditions kept for the additions would let only four be in flight.
                 for step in tl.static_range(fixup.depth):
-                    loaded += (tl.load(nearest - step * size, step < others - first, 0),)
+                    loaded += (tl.load(nearest - step * size, step < others - first, 0 if many else None),)
                 for step in tl.static_range(fixup.depth):
-                    total += loaded[step]
+                    total = tl.where(many or step < others - first, total + loaded[step], total)
             block = strided.Block(work.batch, work.row, work.col + index * fixup.slice_cols, rows, cols)
             epilogues.store(epilogue, block, total + last)

@@ -79,7 +79,6 @@ class Share(NamedTuple):
     last_unit: Any  # which holds rank 0
     straddles: Any  # whether the unit that holds the start of K began in an earlier tile
     final: Any  # whether this block has nothing left to do
-    steps: Any  # in its part
 
 
 def argument(partition: Partition) -> Schedule:
@@ -243,5 +242,4 @@ def share(schedule: Schedule, work: Work) -> Share:
     last_unit = _over((start + schedule.k_steps.value) * units - 1, schedule.split_steps)
     straddles = first_unit * schedule.split_steps.value < start * units
     rank = last_unit - work.block
-    parts, steps = last_unit - first_unit + 1, work.k_end - work.k_begin
-    return Share(tile, parts, rank, last_unit, straddles, begin >= start, steps)
+    return Share(tile, last_unit - first_unit + 1, rank, last_unit, straddles, begin >= start)
