@@ -67,5 +67,5 @@ def multiply(mainloop: Mainloop, work: scheduler.Work, rows: tl.tensor, cols: tl
     sums = tl.zeros((rows.shape[0], cols.shape[1]), tl.float32)
     for k in range(work.k_begin, work.k_end):
         a, b = load_step(mainloop, work, k, rows, cols)
-        sums = tl.dot(a, b, sums)
+        sums = tl.dot(a, b, sums, input_precision="ieee")  # float32 is never rounded to TF32
     return sums
