@@ -99,3 +99,9 @@ def test_a_float32_weight_is_turned(site, options, n, k):
     chosen = estoc.explain(estoc.linear, x, weight, **options).choice
     assert chosen.launch(site.target).args[0].format.turns
     assert_product(estoc.linear(x, weight, **chosen.config.options()), x, weight.T)
+
+
+@pytest.mark.parametrize("m", [1, 5])
+def test_an_empty_sum(site, m):
+    a, b = site.integers(m, 0), site.integers(0, 7)
+    assert not estoc.matmul(a, b, schedule="thin").any()

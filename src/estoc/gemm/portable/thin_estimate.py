@@ -90,7 +90,7 @@ def loads(config: Config, problem: Problem) -> float:
 
 def _traffic(matrix: Matrix, block: tuple[int, int]) -> tuple[float, float]:
     """The lines of 128 bytes that a typical block of it touches, and the bytes of their sectors."""
-    sizes = [size / cdiv(size, side) for size, side in zip(matrix.shape, block, strict=True)]
+    sizes = [size / cdiv(size or 1, side) for size, side in zip(matrix.shape, block, strict=True)]
     fast, itemsize = matrix.fast_axis, matrix.dtype.itemsize
     length, count = sizes[fast] * itemsize * min(8, matrix.strides[fast] or 1), sizes[1 - fast]
     pitch = matrix.strides[1 - fast] * itemsize
