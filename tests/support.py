@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from estoc.arch import Machine, Target, triton_version
+from estoc.arch import Machine, Target
 from estoc.ops.rehearsal import Recorder
 from estoc.runtime import cache
-
-# Registers are budgeted under Triton 3.6 and 3.9. Those between spill more, which fails no test.
-SPILLS_BUDGETED = triton_version() not in ((3, 7), (3, 8))
 
 
 @functools.cache

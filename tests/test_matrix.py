@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import SPILLS_BUDGETED, Compiler
+from support import Compiler
 
 import estoc
 from estoc import UnsupportedError, arch
@@ -39,9 +39,9 @@ def instruction(target, backend, operands):
     """A pattern for the tensor-core instruction. Where a chip lacks a type, a 16-bit one stands in."""
     if operands == "sparse":
         return r"wgmma\.mma_async\.sp" if backend == "hopper" else r"mma\.sp\S*m16n8k32"
-    # On Thor, and before 3.8 on sm_100 too, Triton leaves its own INT8 products to the older instruction.
+    # On Thor, and before 3.9 on sm_100 too, Triton leaves its own INT8 products to the older instruction.
     recent = arch.triton_version() >= (3, 9)
-    slow = (110,) if arch.triton_version() >= (3, 8) else (100, 110)
+    slow = (110,) if recent else (100, 110)
     older = (backend, operands) == ("portable", "int8") and target.sm in slow
     if target.has("tcgen05") and not older:
         kinds = {
@@ -161,11 +161,7 @@ def test_a_family_on_a_target(sm, family):
         if family.startswith("gemm/blackwell"):
             check_blackwell(launch, ptx, resources)
     spilled = max(resources.spill_bytes for _, _, resources in multiplying)
-    if (
-        backend != "portable"
-        and spilled
-        and (spilled <= KNOWN_TO_SPILL.get(family, 0) or not SPILLS_BUDGETED)
-    ):
+    if backend != "portable" and 0 < spilled <= KNOWN_TO_SPILL.get(family, 0):
         pytest.xfail(f"{spilled} bytes spill")
     assert backend == "portable" or not spilled
 

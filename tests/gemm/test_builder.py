@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import SPILLS_BUDGETED
 
 import estoc
 from estoc import arch
@@ -115,9 +114,9 @@ def test_hopper_kernels_fit_and_do_not_spill(m, n, case):
     choices = estoc.explain(estoc.addmm, a=a, b=b, out=out, **c, arch=HOPPER).choices
     for chosen in {(each.config.tile, each.config.swap): each for each in choices}.values():
         binary = cache.binary_for(chosen.launch(HOPPER))
-        # Later Tritons' assembler parks an address or two on the stack, outside the mainloop.
+        # Triton 3.9's assembler parks an address or two on the stack, outside the mainloop.
         parked = 16 if arch.triton_version() > (3, 6) else 0
-        assert binary.resources.spill_bytes <= parked or not SPILLS_BUDGETED, chosen.config
+        assert binary.resources.spill_bytes <= parked, chosen.config
         assert binary.resources.shared_bytes <= HOPPER.chip.shared_bytes
         assert "serialized" not in binary.log
 

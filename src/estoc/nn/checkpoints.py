@@ -15,7 +15,6 @@ from estoc.errors import CheckpointError, UnsupportedError
 from estoc.formats import files, loading, saving
 from estoc.formats.markers import Packing
 from estoc.nn import conversion, experts, layers, weight
-from estoc.nn.conversion import Model
 from estoc.nn.weight import PackedWeight
 from estoc.ops.packed import PACKINGS
 
@@ -34,7 +33,7 @@ def empty_weights() -> Iterator[None]:
         yield
 
 
-def load_model(
+def load_model[Model: Module](
     model: Model,
     source: str | os.PathLike[str] | Mapping[str, Any],
     *,

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from estoc.nn.layers import Linear, PackedLinear, TransposedLinear
 from estoc.nn.weight import PackedWeight
 from estoc.ops import dtypes, products, samples
 from estoc.ops.packed import Packed, Share
-
-Model = TypeVar("Model", bound=Module)
 
 
 def is_transposed(module: Module) -> bool:
@@ -38,7 +36,7 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def convert(
+def convert[Model: Module](
     model: Model,
     weights: str | None = None,
     *,

@@ -6,7 +6,7 @@ It follows the kernels: float32 arithmetic, the same dropout pattern, and memory
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from estoc.fmha.request import Gradients, Operands, Results, Settings, Wishes
 
 _SCORES_AT_ONCE = 1 << 24
 _LOW_WORD = 0xFFFFFFFF
-_Result = TypeVar("_Result")
 
 
 class _Piece(NamedTuple):
@@ -32,9 +31,9 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _without_autocast(function: Callable[..., _Result]) -> Callable[..., _Result]:
+def _without_autocast[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(function)
-    def run(*arguments: Any) -> _Result:
+    def run(*arguments: Any) -> Result:
         with torch._C._DisableAutocast():
             return function(*arguments)
 

@@ -32,7 +32,7 @@ def check_apart(out: Tensor, inputs: Sequence[Tensor], names: Sequence[str], spa
         if not -spans[index] < offset < spans[-1] or (index >= 2 and _same_view(tensor, out)):
             continue
         # Slices of one buffer interleave without touching, so look closer.
-        if np.may_share_memory(_outline(tensor), _outline(out), max_work=_EFFORT):  # type: ignore[arg-type]
+        if np.may_share_memory(_outline(tensor), _outline(out), max_work=_EFFORT):
             raise ArgumentError(f"out overlaps {names[index]}, which would be overwritten while it is read")
 
 

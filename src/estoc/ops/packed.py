@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from estoc.formats.sparse import Sparse
 from estoc.gemm.problem import ALIGNMENT, Encoding, Factor, Matrix, Problem
 from estoc.ops.dtypes import FP8
 
-Packed: TypeAlias = Quantized | Sparse
-Operand: TypeAlias = Tensor | Packed
+type Packed = Quantized | Sparse
+type Operand = Tensor | Packed
 
 _SCALED = torch.float8_e4m3fn  # with its scales, any element follows the rules of a narrow float
 _ROWS = 128  # no block of scales is cut by a multiple of this

@@ -1,7 +1,7 @@
 """The one cache of all that depends only on a call's shapes, strides, types and options."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,10 +17,8 @@ _plans: dict[tuple[Any, ...], Any] = {}
 float32_setting = torch._C._get_fp32_precision_getter
 _FLOAT32 = torch.float32
 
-Plan = TypeVar("Plan")
 
-
-def planned(make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> Plan:
+def planned[Plan](make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> Plan:
     """`make(operands, *rest)`, once for all operands that look alike. A plan must keep no tensor alive."""
     looks: list[Any] = [make, rest, executor.stand_in.get()]
     try:

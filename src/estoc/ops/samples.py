@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class SparseType:
         return f"sparse {self.dense}"
 
 
-Type: TypeAlias = torch.dtype | Format | SparseType
+type Type = torch.dtype | Format | SparseType
 
 _DTYPES = {
     "f16": torch.float16,

@@ -285,7 +285,7 @@ class Linear:
             places = np.concatenate([places, places ^ basis])
         part = places.max(0) + 1
         self.spread = Spread(tuple(map(int, bit // part)) for bit in np.array(layout.block_bases))
-        self._offsets = np.full(part, -1)
+        self._offsets = np.full(part.tolist(), -1)
         self._offsets[tuple(places.T)] = np.arange(len(places))
         fits = len(places) * format.size == source.bits.nbytes and self.spread.alike == source.spread.alike
         if not fits or self._offsets.min() < 0 or self.spread.part_shape(shape) != tuple(part):

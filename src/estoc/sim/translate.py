@@ -10,7 +10,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Generator
 from types import GeneratorType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITFunction
@@ -19,7 +19,6 @@ from estoc.sim.report import KERNEL_SCOPE, SimulationError
 from estoc.sim.tensor import Tensor, to_tensor
 
 Steps = Generator[Any, None, Any]
-Model = TypeVar("Model", bound=Callable[..., Any])
 
 _models: dict[Any, Callable[..., Any]] = {}
 # By id, since hashing a jit function parses it. The entry keeps the callee alive.
@@ -31,7 +30,7 @@ def _key(operation: Any) -> Any:
     return inspect.unwrap(operation.fn if isinstance(operation, JITFunction) else operation)
 
 
-def models(*operations: Any) -> Callable[[Model], Model]:
+def models[Model: Callable[..., Any]](*operations: Any) -> Callable[[Model], Model]:
     """Run the decorated function wherever a kernel calls one of `operations`."""
 
     def register(model: Model) -> Model:

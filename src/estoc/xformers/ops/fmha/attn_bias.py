@@ -5,7 +5,7 @@ Below, i and j count queries and keys within a sequence, and d is its keys less 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -22,8 +22,6 @@ from estoc.xformers.ops.fmha.seqinfo import (
     integer,
     integers,
 )
-
-Paged = TypeVar("Paged", bound=Pages)
 
 
 class LowerTriangularMask(AttentionBias):
@@ -243,7 +241,9 @@ class BlockDiagonalPaddedKeysMask(Sequences):
             self.q_seqinfo, self.k_seqinfo, window_left, window_right
         )
 
-    def make_paged(self, block_tables: Tensor, page_size: int, paged_type: type[Paged]) -> Paged:
+    def make_paged[Paged: Pages](
+        self, block_tables: Tensor, page_size: int, paged_type: type[Paged]
+    ) -> Paged:
         """The same lengths in pages. The band is that of `paged_type`."""
         _check_paged_type(paged_type, PagedBlockDiagonalPaddedKeysMask)
         keys = replace(self.k_seqinfo, padding=page_room(block_tables, page_size))
@@ -325,7 +325,7 @@ class BlockDiagonalGappyKeysMask(Sequences):
         queries, keys = _queries(q_seqlen, kv_seqlen, device)
         return cls(queries, _GappySeqInfo.from_seqlens_gappy(kv_seqstarts, keys, False, device=device))
 
-    def make_paged(
+    def make_paged[Paged: Pages](
         self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[Paged]
     ) -> Paged:
         """The same keys in pages, where row b of the table stands for rows from `b * notional_padding`."""
