@@ -17,6 +17,11 @@ def _silu(x):
     return x * torch.sigmoid(x)
 
 
+def _clamp(x, low=-math.inf):
+    """A value that is exactly at a limit has no gradient."""
+    return torch.where((low < x) & (x < 7), x, x.detach().clamp(low, 7))
+
+
 def _gated(of_gate, of_up=lambda up: up):
     def formula(sums, interleaved):
         gate, up = sums.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else sums.chunk(2, -1)
@@ -33,7 +38,7 @@ FORMULAS = {
     "swiglu": _gated(_silu),
     "geglu": _gated(_gelu),
     "geglu_tanh": _gated(_gelu_tanh),
-    "swiglu_clamped": _gated(lambda x: _silu(1.702 * x.clamp(max=7)) / 1.702, lambda up: up.clamp(-7, 7) + 1),
+    "swiglu_clamped": _gated(lambda x: _silu(1.702 * _clamp(x)) / 1.702, lambda up: _clamp(up, -7) + 1),
 }
 
 

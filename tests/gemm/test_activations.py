@@ -54,6 +54,15 @@ def test_each_function_and_its_gradient_are_as_good_as_float32_allows(hopper, na
         assert activate(poisoned, name).isnan().sum() == 8 * 256
 
 
+def test_the_clamped_gate_has_pytorchs_gradient_at_its_limits():
+    sums = torch.tensor([[7.0, 1.0], [1.0, 7.0], [1.0, -7.0]], requires_grad=True)
+    (theirs,) = torch.autograd.grad(activate(sums, "swiglu_clamped").sum(), sums)
+    with estoc.simulate("sm_90a"):
+        (ours,) = torch.autograd.grad(activate(sums, "swiglu_clamped").sum(), sums)
+    torch.testing.assert_close(ours, theirs)
+    assert not ours[sums.abs() == 7].any()
+
+
 @LAYOUTS
 @pytest.mark.parametrize("swap", [False, True], ids=["upright", "swapped"])
 def test_a_gate_is_fused_under_every_decomposition(site, interleaved, swap):

@@ -206,7 +206,7 @@ def test_autocast_leaves_scales_alone():
 @pytest.mark.parametrize("as_kernel", [False, True])
 def test_compiling_keeps_the_activation_in_the_operator(device, as_kernel, monkeypatch):
     """Dynamo takes a jit function for a kernel only if it finds a GPU."""
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: as_kernel)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: as_kernel)
 
     def function(x, weight, packed, cap):
         y = estoc.linear(x, weight, activation="swiglu", interleaved=True, row_scale=x[:, 0])
@@ -269,7 +269,7 @@ def test_a_layer_keeps_its_activation_when_it_is_packed(activations):
 
 
 def test_a_compiled_function_follows_a_change_of_activation(monkeypatch):
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     torch.compiler.reset()
     compiled = torch.compile(estoc.linear, backend="eager", fullgraph=True)
     x, weight, cap = normal(5, 16), normal(8, 16), normal(8)

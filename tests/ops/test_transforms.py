@@ -9,6 +9,11 @@ import estoc
 from estoc.ops import activations
 
 
+def trace(function, x):
+    """As `torch.onnx.export(dynamo=False)` does."""
+    return torch.jit._get_trace_graph(function, (x,))
+
+
 def functions(device):
     dense = torch.randn(2, 32, 32, device=device)
     weight, offsets = estoc.quantize(dense, "int8_row"), torch.tensor([5, 16], device=device)
@@ -44,8 +49,8 @@ def test_a_traced_graph_refuses_a_tangent(name):
 @pytest.mark.parametrize("name", ["linear", "attention"])
 def test_other_transforms_are_refused_by_name(hopper, name):
     function, x = functions(hopper.device)[name], torch.randn(16, 32, device=hopper.device)
-    with pytest.raises(estoc.UnsupportedError, match=r"jit\.trace"):
-        torch.jit.trace(function, x)
+    with pytest.raises(estoc.UnsupportedError, match="TorchScript"):
+        trace(function, x)
     with pytest.raises(estoc.UnsupportedError, match=r"torch\.func"):
         torch.func.grad(lambda x: function(x).sum())(x)
     y = function(x.requires_grad_())
@@ -73,7 +78,7 @@ def test_second_derivatives_through_packed_weights(hopper):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_packing_is_refused_under_jit_trace(hopper):
+def test_packing_is_refused_under_torchscripts_tracer(hopper):
     x = torch.randn(16, 64, dtype=torch.bfloat16, device=hopper.device)
     layer = estoc.convert(torch.nn.Linear(64, 16).to(x), "fp8_row", activations="fp8_row")
     for function in (
@@ -81,5 +86,5 @@ def test_packing_is_refused_under_jit_trace(hopper):
         lambda x: estoc.sparsify(x, prune=True).values,
         layer,
     ):
-        with pytest.raises(estoc.UnsupportedError, match=r"jit\.trace"):
-            torch.jit.trace(function, x)
+        with pytest.raises(estoc.UnsupportedError, match="TorchScript"):
+            trace(function, x)

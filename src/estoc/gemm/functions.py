@@ -132,8 +132,8 @@ def _through_geglu_tanh(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.t
 @triton.jit
 def _through_swiglu_clamped(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     low, factor = _clamped(gate, up)
-    of_gate = tl.where(gate <= _LIMIT, _through_silu(grad * factor, low * _SLOPE), 0.0)
-    return of_gate, tl.where(tl.abs(up) <= _LIMIT, grad * low * _logistic(low * (-_SLOPE * _LOG2_E)), 0.0)
+    of_gate = tl.where(gate < _LIMIT, _through_silu(grad * factor, low * _SLOPE), 0.0)
+    return of_gate, tl.where(tl.abs(up) < _LIMIT, grad * low * _logistic(low * (-_SLOPE * _LOG2_E)), 0.0)
 
 
 class Function(NamedTuple):

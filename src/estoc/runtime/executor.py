@@ -71,9 +71,9 @@ def check_real(tensors: Iterable[Any]) -> None:
 
 
 def check_not_traced() -> None:
-    """Before planning. Under torch.jit.trace sizes are tensors, so no plan is ever found."""
+    """Before planning. Under this tracer sizes are tensors, so no plan is ever found."""
     if torch.jit.is_tracing():
-        raise UnsupportedError("torch.jit.trace cannot record a kernel's launch", "torch.export")
+        raise UnsupportedError("TorchScript's tracer cannot record a kernel's launch", "torch.export")
 
 
 stand_in: ContextVar[tuple[str, Executor] | None] = ContextVar("stand_in", default=None)
