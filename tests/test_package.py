@@ -39,6 +39,12 @@ for words in [[], *([each.callback.__name__] for each in app.registered_commands
     assert not packages(imported_by(program)) & heavy
 
 
+def test_a_command_leaves_no_noise_at_exit():
+    command = [sys.executable, "-m", "estoc", "build", "--arch", "7.5"]
+    done = subprocess.run(command, cwd=ROOT / "src", capture_output=True, text=True, check=True)
+    assert "leaked" not in done.stderr
+
+
 def test_no_public_name_touches_cuda():
     program = """
 import estoc, estoc.xformers.ops, torch

@@ -1,6 +1,7 @@
 """The `estoc` command. Each command imports PyTorch only when it runs, so that --help is instant."""
 
 import sys
+import typing
 from typing import Annotated
 
 import typer
@@ -53,3 +54,7 @@ def main() -> None:
     except (ArgumentError, UnsupportedError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        # These caches can keep Triton's objects alive, and its bindings then list them as leaks at exit.
+        for clear in typing._cleanups:  # type: ignore[attr-defined]
+            clear()
