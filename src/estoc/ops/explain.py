@@ -9,12 +9,11 @@ import torch
 
 from estoc import arch as archs
 from estoc.arch import Machine, Target
-from estoc.formats.quantized import Quantized
-from estoc.formats.sparse import Sparse
 from estoc.gemm import builder, fusion
 from estoc.gemm.options import BACKENDS, Options
 from estoc.gemm.problem import Problem
 from estoc.ops import attention_explain, call, fused, grouped, grouped_call, lowering, products, tuned
+from estoc.ops.packed import PACKINGS
 from estoc.runtime import executor
 
 _RUNNERS_UP = 5
@@ -77,8 +76,8 @@ def explain(function: Callable[..., Any], *args: Any, arch: str | Target | None 
     if function not in EXPLAINERS:
         names = ", ".join(f"estoc.{known.__name__}" for known in EXPLAINERS)
         raise TypeError(f"function must be one of {names}, not {function!r}")
-    tensors = [
-        value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor | Quantized | Sparse)
+    tensors: list[Any] = [
+        value for value in (*args, *kwargs.values()) if isinstance(value, (torch.Tensor, *PACKINGS))
     ]
     runner = executor.for_device(tensors[0].device) if tensors else None
     machine = runner.machine if runner else None

@@ -71,7 +71,7 @@ def check_real(tensors: Iterable[Any]) -> None:
 
 
 def check_not_traced() -> None:
-    """Before planning. Under this tracer sizes are tensors, so no plan is ever found."""
+    """Before planning. Under TorchScript's tracer sizes are tensors, so no plan is ever found."""
     if torch.jit.is_tracing():
         raise UnsupportedError("TorchScript's tracer cannot record a kernel's launch", "torch.export")
 
