@@ -52,7 +52,7 @@ def site(request):
 def as_if_long(monkeypatch):
     """Attention's small test problems get the kernels of large ones."""
     monkeypatch.setattr("estoc.fmha.multistage.shapes.SHORT", 0)
-    monkeypatch.setattr("estoc.ops.plans._plans", {})
+    monkeypatch.setattr("estoc.runtime.memo.plans", {})
 
 
 @pytest.fixture

@@ -8,8 +8,7 @@ from attention.scenarios import SCENARIOS, ints, packed, qkv
 import estoc
 from estoc.fmha import plan
 from estoc.fmha.hopper import backend
-from estoc.ops import plans
-from estoc.runtime import executor
+from estoc.runtime import executor, memo
 
 pytestmark = pytest.mark.usefixtures("as_if_long")
 
@@ -54,7 +53,7 @@ def test_more_splits_than_the_merge_takes_at_once(site):
 def test_three_consumers(hopper, name, splits, monkeypatch):
     configs = backend.forward_configs
     monkeypatch.setattr(backend, "forward_configs", lambda *arguments: configs(*arguments)[1:])
-    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(memo, "plans", {})
     arguments = packed(hopper.device, size=64) if name == "packed" else SCENARIOS[name](hopper.device)
     monkeypatch.setattr(plan, "_build_for_other_lengths", lambda *arguments: None)
     reference.check(arguments, backward=False, splits=splits)
@@ -212,7 +211,7 @@ def test_a_mask_over_packed_sequences(site):
 @pytest.mark.parametrize("name", ["causal, grouped", "packed"])
 def test_the_backward_kernel_clears_most_of_its_sums_itself(hopper, name, monkeypatch):
     monkeypatch.setattr(backend, "_CLEARED_FIRST", 1)
-    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(memo, "plans", {})
     reference.check(SCENARIOS[name](hopper.device), splits=1)
 
 

@@ -11,9 +11,9 @@ from support import assert_exact
 import estoc
 from estoc import arch
 from estoc.gemm import slabs
-from estoc.ops import call, plans
+from estoc.ops import call
 from estoc.ops.activations import activate
-from estoc.runtime import cache
+from estoc.runtime import cache, memo
 
 SPLITS = [{"decomposition": "data_parallel"}, {"decomposition": "stream_k"}, {"splits": 2}, {"splits": 5}]
 LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
@@ -148,7 +148,7 @@ def test_the_sums_between_two_launches_are_bounded(hopper, monkeypatch):
 def test_a_float32_product_in_slabs_keeps_its_epilogue():
     with estoc.simulate("sm_90a", sms=4), pytest.MonkeyPatch.context() as patch:
         patch.setattr(slabs, "MOST_BYTES", 260_000)
-        plans.forget()
+        memo.forget()
         x, weight, scale = (
             torch.randint(-4, 5, (520, 96)) / 32,
             torch.randint(-4, 5, (528, 96)) / 1,
@@ -158,7 +158,7 @@ def test_a_float32_product_in_slabs_keeps_its_epilogue():
         assert estoc.explain(estoc.linear, x, weight, activation="silu", **given).choice.parts
         check(x, weight, activation="silu", **given)
         check(x, weight, activation="swiglu", interleaved=True, launches=2, **given)
-    plans.forget()
+    memo.forget()
 
 
 def check_leaky(site, **options):

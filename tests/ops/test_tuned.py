@@ -7,7 +7,8 @@ from support import assert_exact
 import estoc
 from estoc.bench import tuning
 from estoc.gemm import plan
-from estoc.ops import plans, rehearsal, samples
+from estoc.ops import rehearsal, samples
+from estoc.runtime import memo
 
 
 def test_the_winner_serves_later_calls(hopper, tmp_path, monkeypatch):
@@ -40,7 +41,7 @@ def test_the_winner_serves_later_calls(hopper, tmp_path, monkeypatch):
     for damage in ('{"choice": "a kernel that is gone"}', '{"cho', "[]"):
         entry.write_text(damage)
         assert estoc.explain(estoc.linear, x, weight, bias).choice == untuned
-    plans.forget()
+    memo.forget()
 
 
 def test_what_cannot_be_tuned():

@@ -134,8 +134,7 @@ def held(device):
 )
 def test_new_shapes_and_addresses_leave_memory_flat(device, shapes, repeats, monkeypatch):
     """100,000 calls on 4,000 shapes. Without a GPU, fewer are planned and nothing is launched."""
-    for module in ("ops.plans", "formats.plans"):
-        monkeypatch.setattr(f"estoc.{module}._REMEMBERED", 12)  # so that they are full from the start
+    monkeypatch.setattr("estoc.runtime.memo._REMEMBERED", 12)  # so that it is full from the start
     monkeypatch.setattr("estoc.fmha.plan._build_for_other_lengths", lambda *arguments: None)
     memory, rng = torch.zeros(4 * MIB, dtype=BF16, device=device), random.Random(0)
 

@@ -15,8 +15,8 @@ from estoc.errors import ArgumentError, UnsupportedError
 from estoc.gemm import builder, fusion, plan
 from estoc.gemm.builder import Choice
 from estoc.gemm.problem import Problem
-from estoc.ops import call, explain, fused, lowering, overlap, packed, plans, products, rehearsal, tuned
-from estoc.runtime import executor
+from estoc.ops import call, explain, fused, lowering, overlap, packed, products, rehearsal, tuned
+from estoc.runtime import executor, memo
 
 _FINALISTS = 3
 _GAIN = 1.01  # under this, a measurement cannot tell two kernels apart
@@ -76,7 +76,7 @@ def tune(
     best = min(times, key=times.__getitem__)
     best = best if times[best] * _GAIN < times[0] else 0
     tuned.keep(problem, runner.machine, options, choices[best])
-    plans.forget()
+    memo.forget()
     return Tuning(problem, choices[best], times[best], times[0], len(choices))
 
 

@@ -9,14 +9,12 @@ from torch import Tensor
 
 from estoc.errors import ArgumentError
 from estoc.formats.catalog import Format
-from estoc.runtime import executor
+from estoc.runtime import executor, memo
 from estoc.runtime.memory import allocator
 
 Parts = tuple[Tensor, Tensor, Tensor | None]  # data, scales and the global scale
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_REMEMBERED = 1024
-_plans: dict[tuple[Any, ...], Any] = {}
 
 
 def quantize(tensor: Tensor, format: Format) -> Parts | None:
@@ -25,7 +23,7 @@ def quantize(tensor: Tensor, format: Format) -> Parts | None:
         return None
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     key = (format.name, format.element.name, *_describe(tensor))
-    plan = _plans.get(key) or _remember(key, _quantizer, tensor, format)
+    plan = memo.plans.get(key) or memo.remember(key, _quantizer, tensor, format)
     return plan(tensor)
 
 
@@ -38,7 +36,7 @@ def dequantize(
     if dtype == torch.float64 or not all(map(_has_memory, tensors)):
         return None
     key = (format.name, format.element.name, shape, divides, dtype, *map(_describe, tensors))
-    plan = _plans.get(key) or _remember(key, dequantizer, format, shape, tensors, divides, dtype)
+    plan = memo.plans.get(key) or memo.remember(key, dequantizer, format, shape, tensors, divides, dtype)
     return plan(tensors)
 
 
@@ -50,7 +48,7 @@ def sparse(tensors: Sequence[Tensor], floats: bool | None) -> bool:
     if not runner or max(tensors[0].shape[-1], tensors[2].numel()) >= 1 << 30:  # the kernels count in int32
         return False
     key = ("sparse", floats, *map(_describe, tensors))
-    run = _plans.get(key) or _remember(key, _sparse_launch, tensors, floats, runner)
+    run = memo.plans.get(key) or memo.remember(key, _sparse_launch, tensors, floats, runner)
     run(tensors, ())
     return True
 
@@ -78,15 +76,6 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
         tensor.data_ptr() & 15,
         executor.stand_in.get(),
     )
-
-
-def _remember(key: tuple[Any, ...], make: Callable[..., Any], *arguments: Any) -> Any:
-    executor.check_not_traced()
-    plan = make(*arguments)
-    if len(_plans) >= _REMEMBERED:
-        _plans.clear()
-    _plans[key] = plan
-    return plan
 
 
 def _matrix(tensor: Tensor, cols: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one cache of all that depends only on a call's shapes, strides, types and options."""
+"""Find a call's plan by how its operands look."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +8,7 @@ import torch
 from estoc.errors import UnsupportedError
 from estoc.ops.nodes import under_torch_func
 from estoc.ops.packed import PACKINGS, unpack
-from estoc.runtime import executor
-
-_REMEMBERED = 4096
-_plans: dict[tuple[Any, ...], Any] = {}
+from estoc.runtime import executor, memo
 
 # "tf32" or "ieee", whichever of PyTorch's interfaces set it. Its public getters refuse a mix of them.
 float32_setting = torch._C._get_fp32_precision_getter
@@ -19,7 +16,7 @@ _FLOAT32 = torch.float32
 
 
 def planned[Plan](make: Callable[..., Plan], operands: Sequence[Any], *rest: Any) -> Plan:
-    """`make(operands, *rest)`, once for all operands that look alike. A plan must keep no tensor alive."""
+    """`make(operands, *rest)`, once for all operands that look alike."""
     looks: list[Any] = [make, rest, executor.stand_in.get()]
     try:
         for x in operands:
@@ -31,20 +28,13 @@ def planned[Plan](make: Callable[..., Plan], operands: Sequence[Any], *rest: Any
                 looks += (kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 31, x.is_neg())
         if getattr(operands[0], "dtype", None) is _FLOAT32:
             looks.append(float32_setting("cuda", "matmul"))
-        return _plans[key := tuple(looks)]
+        return memo.plans[key := tuple(looks)]
     except KeyError:
         pass
     except (AttributeError, RuntimeError, TypeError):
         _refuse_transformed([each for each in operands if isinstance(each, torch.Tensor)])
         key = ()  # an option is a list, or this is no plain tensor and `make` will say so
-    executor.check_not_traced()
-    plan = make(operands, *rest)
-    if len(_plans) >= _REMEMBERED:
-        for stale in list(_plans)[: _REMEMBERED // 4]:
-            _plans.pop(stale, None)
-    if key:
-        _plans[key] = plan
-    return plan
+    return memo.remember(key, make, operands, *rest)
 
 
 def _refuse_transformed(tensors: Sequence[torch.Tensor]) -> None:
@@ -53,8 +43,3 @@ def _refuse_transformed(tensors: Sequence[torch.Tensor]) -> None:
     if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
         rule = "estoc's kernels take no batch of gradients, as is_grads_batched and vectorize make"
         raise UnsupportedError(rule, "one backward pass for each") from None
-
-
-def forget() -> None:
-    """Plan every call afresh."""
-    _plans.clear()
