@@ -49,6 +49,19 @@ def test_the_checker_sees_one_wrong_element():
         assert not is_right(spoiled)
 
 
+@pytest.mark.parametrize(
+    ("feature", "others"),
+    [({"dropout": 0.1}, [{"dropout": 0.0}, {"dropout": 0.2}]), ({"softcap": 2.0}, [{"softcap": None}])],
+)
+def test_the_checker_sees_dropout_and_a_soft_cap(feature, others):
+    torch.manual_seed(0)
+    work = Workload(1, 256, 4, 64, 256, 4, causal=True, backward=True, device="cpu", **feature)
+    inputs = work.inputs()
+    is_right = work.checker(*inputs)
+    assert is_right(rival(work.attend)(*inputs))
+    assert not any(is_right(rival(replace(work, **other).attend)(*inputs)) for other in others)
+
+
 def test_only_visible_scores_count_as_work():
     work = Workload(1, 4, 1, 1, 4, 1, causal=True)
     counts = [each.flops / 4 for each in (work, replace(work, window=2), replace(work, packed=(0, 1, 4)))]

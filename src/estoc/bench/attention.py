@@ -65,6 +65,9 @@ WORKLOADS: dict[str, Callable[[int], list[Workload]]] = {
     "attention-local": functools.partial(_local, backward=False),
     "attention-local-training": functools.partial(_local, backward=True),
     "attention-bias": lambda seed: [_square(2, 4096, 16, 128, bias=True)],
+    "attention-softcap": lambda seed: [
+        _square(2, 4096, 16, 128, causal=True, softcap=50.0, backward=backward) for backward in (False, True)
+    ],
     "attention-512": lambda seed: [_square(1, 16384, 1, 512), _square(4, 4096, 1, 512)],
     "attention-fp32": lambda seed: [
         _square(2, 4096, 1024 // size, size, dtype=torch.float32) for size in (64, 128)
@@ -80,7 +83,7 @@ def _sdpa(
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     with sdpa_kernel(backend):
         out = functional.scaled_dot_product_attention(
-            q, k, v, bias, is_causal=work.causal, enable_gqa=work.heads != work.kv_heads
+            q, k, v, bias, work.dropout, work.causal, enable_gqa=work.heads != work.kv_heads
         )
     return out.transpose(1, 2)
 
@@ -93,7 +96,7 @@ def _flash_local(work: Workload, q: Tensor, k: Tensor, v: Tensor, bias: None) ->
         longest = max(end - start for start, end in pairwise(work.packed))
     window = {"window_size_left": work.window - 1, "window_size_right": 0} if work.window else {}
     flash = torch.ops.aten._flash_attention_forward
-    out = flash(q, k, v, starts, starts, longest, longest, 0.0, True, False, **window)[0]
+    out = flash(q, k, v, starts, starts, longest, longest, work.dropout, True, False, **window)[0]
     return out[None] if work.packed else out
 
 
@@ -121,9 +124,11 @@ def _flex(work: Workload) -> Callable[..., Tensor]:
         )
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        add = None if bias is None else lambda score, b, h, i, j: score + bias[b, h, i, j]
+        def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return work.capped(score) if bias is None else work.capped(score) + bias[b, h, i, j]
+
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-        out: Any = compiled(q, k, v, add, blocks, enable_gqa=work.heads != work.kv_heads)
+        out: Any = compiled(q, k, v, modify, blocks, enable_gqa=work.heads != work.kv_heads)
         return out.transpose(1, 2)
 
     return attend
@@ -134,13 +139,15 @@ def peers(work: Workload, flex: bool = True) -> dict[str, Callable[..., Tensor]]
     found: dict[str, Callable[..., Tensor]] = {}
     if work.page:
         return found
+    if work.softcap:
+        return {"FlexAttention": _flex(work)} if flex else found
     local = work.window or work.packed
     if not local and (work.queries == work.keys or not work.causal):  # SDPA aligns the other way
         q, k, v, bias, _ = replace(work, batch=1).inputs()
         probes = [
             each.transpose(1, 2).requires_grad_(work.backward) for each in (q, k, v) if each is not None
         ]
-        arguments: Any = (*probes, bias, 0.0, work.causal, work.heads != work.kv_heads)
+        arguments: Any = (*probes, bias, work.dropout, work.causal, work.heads != work.kv_heads)
         for name, (backend, can_use) in _BACKENDS.items():
             if can_use(cuda.SDPAParams(*arguments)):
                 found[name] = functools.partial(_sdpa, work, backend)

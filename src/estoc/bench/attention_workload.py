@@ -2,12 +2,13 @@
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import estoc
 
@@ -30,6 +31,8 @@ class Workload:
     bias: bool = False
     backward: bool = False
     device: str = "cuda"
+    softcap: float | None = None
+    dropout: float = 0.0
 
     def __str__(self) -> str:
         parts = [f"{self.batch}x{self.queries}x{self.heads}x{self.size}"]
@@ -37,9 +40,8 @@ class Workload:
             size = 2 * self.batch * self.keys * self.kv_heads * self.size * self.dtype.itemsize
             parts.append(f"on {self.keys}x{self.kv_heads} keys ({size / 1e6:.0f} MB)")
         parts += [name for name in ("causal", "packed", "bias", "backward") if getattr(self, name)]
-        return " ".join(
-            parts + [f"{name} {getattr(self, name)}" for name in ("window", "page") if getattr(self, name)]
-        )
+        numbers = ("window", "page", "softcap", "dropout")
+        return " ".join(parts + [f"{name} {getattr(self, name)}" for name in numbers if getattr(self, name)])
 
     def visible(self, device: str) -> tuple[Tensor, Tensor]:
         """For each query, the first key that it sees, and the one after its last."""
@@ -62,6 +64,8 @@ class Workload:
         found: dict[str, Any] = {
             "causal": self.causal,
             "window": (self.window - 1, 0) if self.window else None,
+            "softcap": self.softcap,
+            "dropout": self.dropout,
         }
         if self.packed:
             found["q_starts"] = found["k_starts"] = torch.tensor(
@@ -98,7 +102,10 @@ class Workload:
         return f"{report.forward}" + (f"; backward: {report.backward}" if self.backward else "")
 
     def checker(self, *inputs: Any) -> Callable[[tuple[Tensor, ...]], bool]:
-        """Allows twice the error of PyTorch's operators in this type. It looks at the last few key heads."""
+        """Allows twice the error of PyTorch's operators in this type. It looks at the last few key heads.
+
+        Each rival drops other weights, so with dropout a result must only stray as far as the definition's.
+        """
         group = self.heads // self.kv_heads
         kept = max(1, min(self.kv_heads, _SCORES_CHECKED // (group * self.queries * self.keys)))
 
@@ -107,33 +114,44 @@ class Workload:
                 tensor = tensor[self.arguments["page_table"][-1].long()].flatten(0, 1)[None, : self.keys]
             return tensor[-1:, :, -kept * (1 if of_keys else group) :]
 
-        def plainly(dtype: torch.dtype) -> tuple[Tensor, ...]:
+        def plainly(dtype: torch.dtype, dropout: float = 0.0) -> tuple[Tensor, ...]:
             q, k, v, bias, grad = inputs
             tensors = (
                 *(corner(each, index > 0) for index, each in enumerate((q, k, v))),
                 None if bias is None else bias[-1:, -kept * group :],
                 None if grad is None else corner(grad, False),
             )
-            return rival(self._definition)(*(each if each is None else each.to(dtype) for each in tensors))
+            definition = rival(replace(self, dropout=dropout)._definition)
+            return definition(*(each if each is None else each.to(dtype) for each in tensors))
 
         exact = plainly(torch.float64)
-        allowed = [
-            2 * (each - truth).abs().max() for each, truth in zip(plainly(self.dtype), exact, strict=True)
-        ]
-        return lambda results: all(
-            bool(((corner(result, index > 1) - exact[index]).abs() <= allowed[index]).all())
-            for index, result in enumerate(results)
-        )
+
+        def errors(results: Iterable[Tensor]) -> Tensor:
+            each = [(result - truth).abs() for result, truth in zip(results, exact, strict=True)]
+            return torch.stack([error.mean() if self.dropout else error.max() for error in each])
+
+        usual = errors(plainly(self.dtype, self.dropout))
+        least, most = (0.8, 1.25) if self.dropout else (0, 2)
+
+        def is_right(results: tuple[Tensor, ...]) -> bool:
+            found = errors(corner(result, index > 1) for index, result in enumerate(results))
+            return bool(((least * usual <= found) & (found <= most * usual)).all())
+
+        return is_right
 
     def _definition(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         k, v = (each.repeat_interleave(self.heads // self.kv_heads, 2) for each in (k, v))
-        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * self.size**-0.5 + (0 if bias is None else bias)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * self.size**-0.5
+        scores = self.capped(scores) + (0 if bias is None else bias)
         (first, stop), keys = self.visible(self.device), torch.arange(self.keys, device=self.device)
         hidden = (keys < first[:, None]) | (keys >= stop[:, None])
         weights = (
             scores.masked_fill(hidden & (stop > 0)[:, None], -torch.inf).softmax(3).masked_fill(hidden, 0)
         )
-        return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+        return torch.einsum("bhqk,bkhd->bqhd", functional.dropout(weights, self.dropout), v)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
 
 
 def rival(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:

@@ -100,5 +100,6 @@ DRAWS: dict[str, tuple[Callable[[random.Random], Iterator[Case]], int]] = {
     "unequal": (_unequal, 9),
     "attention-fp16": (_plain((64,), (128, 8192), dtype=torch.float16), 4),
     "biased": (_plain((64,), (128, 1024), bias=True, causal=False), 4),
+    "dropout": (_plain((64, 64, 128), (256, 4096), dropout=0.1), 6),
     "interfaces": (_interfaces, 6),
 }
