@@ -53,7 +53,12 @@ def test_other_transforms_are_refused_by_name(hopper, name):
         trace(function, x)
     with pytest.raises(estoc.UnsupportedError, match=r"torch\.func"):
         torch.func.grad(lambda x: function(x).sum())(x)
-    y = function(x.requires_grad_())
+
+
+@pytest.mark.parametrize("name", ["linear", "activation", "attention", "experts", "narrow"])
+def test_a_batch_of_gradients_is_refused_by_name(hopper, name):
+    x = torch.randn(16, 32, device=hopper.device, requires_grad=True)
+    y = functions(hopper.device)[name](x)
     with pytest.raises(estoc.UnsupportedError, match="is_grads_batched"):
         torch.autograd.grad(y, x, torch.stack([y.detach()] * 2), is_grads_batched=True)
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from estoc.errors import UnsupportedError
 from estoc.ops.nodes import under_torch_func
 from estoc.ops.packed import PACKINGS, unpack
-from estoc.runtime import executor, memo
+from estoc.runtime import executor, memo, operators
 
 # "tf32" or "ieee", whichever of PyTorch's interfaces set it. Its public getters refuse a mix of them.
 float32_setting = torch._C._get_fp32_precision_getter
@@ -41,5 +40,4 @@ def _refuse_transformed(tensors: Sequence[torch.Tensor]) -> None:
     if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         raise under_torch_func() from None
     if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
-        rule = "estoc's kernels take no batch of gradients, as is_grads_batched and vectorize make"
-        raise UnsupportedError(rule, "one backward pass for each") from None
+        operators.refuse_batch()

@@ -5,10 +5,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+
+from estoc.errors import UnsupportedError
 
 _library = torch.library.Library("estoc", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -30,6 +32,7 @@ def define(
 
     _library.define(name + (schema or torch.library.infer_schema(run, mutates_args=())), tags=_TAGS)
     _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, refuse_batch, "Batched")
     torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward or refuse, setup_context=remember, lib=_library)
     usual = torch.library.get_kernel(qualified, "AutogradCPU")  # one kernel serves all devices
@@ -42,6 +45,11 @@ def define(
 
     for key in ("AutogradCPU", "AutogradCUDA"):
         _library.impl(name, enter, key, with_keyset=True)
+
+
+def refuse_batch(*arguments: Any) -> NoReturn:
+    rule = "estoc's kernels take no batch of gradients, as is_grads_batched and vectorize make"
+    raise UnsupportedError(rule, "one backward pass for each") from None
 
 
 @functools.cache
