@@ -6,6 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import estoc
 
 ROOT = Path(__file__).parent.parent
@@ -39,8 +41,9 @@ for words in [[], *([each.callback.__name__] for each in app.registered_commands
     assert not packages(imported_by(program)) & heavy
 
 
-def test_a_command_leaves_no_noise_at_exit():
-    command = [sys.executable, "-m", "estoc", "build", "--arch", "7.5"]
+@pytest.mark.parametrize("modules", ["estoc.__main__", "estoc.bench.suites, estoc.__main__"])
+def test_a_command_leaves_no_noise_at_exit(modules):
+    command = [sys.executable, "-c", f"import {modules}", "build", "--arch", "7.5"]
     done = subprocess.run(command, cwd=ROOT / "src", capture_output=True, text=True, check=True)
     assert "leaked" not in done.stderr
 

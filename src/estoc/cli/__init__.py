@@ -58,3 +58,4 @@ def main() -> None:
         # These caches can keep Triton's objects alive, and its bindings then list them as leaks at exit.
         for clear in typing._cleanups:  # type: ignore[attr-defined]
             clear()
+        getattr(sys.modules.get("triton.runtime.jit"), "_triton_jit_function_registry", {}).clear()
